@@ -1,0 +1,1 @@
+"""The recording of a pass, which all callbacks of a Trainer share."""

@@ -1,0 +1,238 @@
+"""Runs all observers of a Trainer through each pass, so that their order in the list changes nothing."""
+
+import time
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities import CombinedLoader, rank_zero_info
+
+from lightning_xai.callbacks.base import Observer, observers_of
+from lightning_xai.callbacks.engine.passes import Pass
+from lightning_xai.callbacks.engine.publishing import (
+    log_scalars,
+    logged_step,
+    run_folder,
+    show,
+    users_scalars,
+)
+from lightning_xai.callbacks.engine.ranks import on_first_rank
+from lightning_xai.callbacks.engine.reading import Reading
+from lightning_xai.callbacks.engine.recording import Recording
+from lightning_xai.model.batching import out_of_memory
+from lightning_xai.model.classifier import Classifier
+from lightning_xai.model.isolation import private_randomness
+from lightning_xai.model.listener import Listener
+from lightning_xai.records.ledger import CORE_COLUMNS, SampleMismatch
+from lightning_xai.records.names import escape
+from lightning_xai.records.report import Report
+from lightning_xai.records.run import StoredPass, commit_pass, new_pass, write_pass
+from lightning_xai.render.writers import Pages
+
+if TYPE_CHECKING:
+    from lightning_xai.callbacks.recorder import Recorder
+
+
+def name_loaders(kind: str, loaders: Any) -> dict[str, Any]:
+    """Return each loader by its stage: `val`, or `val_0` and `val_1`, or `val_<key>` for a dict."""
+    combined = loaders if hasattr(loaders, "flattened") else CombinedLoader(loaders, "sequential")
+    if len(combined.flattened) == 1:
+        return {kind: combined.flattened[0]}
+    if combined._mode != "sequential":  # each batch then holds a batch of every loader
+        return {kind: None}
+    keyed = isinstance(combined.iterables, Mapping) and len(combined.iterables) == len(combined.flattened)
+    names = combined.iterables if keyed else range(len(combined.flattened))
+    return {f"{kind}_{escape(str(n))}": loader for n, loader in zip(names, combined.flattened, strict=True)}
+
+
+class Conductor:
+    """Lives for one call of `fit`, `validate` or `test`.
+
+    Attributes:
+        report: The results of the last validation or test. Ranks other than 0 have only the scalars.
+        faults: Why a callback was skipped in it, by `<callback>/<stage>`.
+        due: The observers that took part in it.
+    """
+
+    def __init__(self, trainer: Trainer, recorder: "Recorder") -> None:
+        self.report = Report()
+        self.faults: dict[str, str] = {}
+        self.due: list[Observer] = []
+        self._trainer, self._recorder = trainer, recorder
+        self._observers = observers_of(trainer)
+        self._folder = run_folder(trainer)
+        wanted = {name for observer in self._observers for name in observer.wanted_attributes()}
+        unlisted = sorted(wanted - set(CORE_COLUMNS) - set(recorder.reader.attributes))
+        attributes = {**recorder.reader.attributes, **{name: name for name in unlisted if "/" not in name}}
+        self._reader = replace(recorder.reader, attributes=attributes)
+        self._listener: Listener | None = None
+        self._recordings: list[Recording] = []
+        self._before_step: tuple[Any, Reading] | None = None
+        self._written: list[tuple[StoredPass, Pages, list[str]]] = []
+        self._last_loader: int | None = None
+        self._proven: set[str] = set()
+        self._told_where = False
+
+    def start(self, module: LightningModule, kind: str, loaders: Any) -> None:
+        """Begin a validation or a test."""
+        trainer, recorder = self._trainer, self._recorder
+        self.report, self.faults, self._last_loader = Report(), {}, None
+        self.due = [one for one in self._observers if trainer.sanity_checking or one.is_due(trainer)]
+        if self._listener is None:
+            root = getattr(module, "evaluated_model", module)
+            precision = trainer.precision_plugin.forward_context
+            self._listener = Listener(root, recorder.forward, recorder.outputs, precision)
+        self._recordings = [
+            Recording(Pass(trainer, recorder, self._listener, stage, trainer.sanity_checking), loader)
+            for stage, loader in (name_loaders(kind, loaders) if self.due else {}).items()
+        ]
+        with private_randomness():
+            for recording in self._recordings:
+                for observer in self.due:
+                    with self._turn(observer, recording):
+                        observer.prepare(recording.current)
+
+    def before_step(self, batch: Any, loader: int) -> None:
+        """Copy the batch, which the step may change, and start listening."""
+        if self._recordings and self._listener:
+            with self._timed(self._recorder, self._recordings[loader]), private_randomness():
+                self._before_step = None if batch is None else (batch, self._reader.read(batch))
+                self._listener.tap.open()
+
+    def after_step(self, batch: Any, output: Any, loader: int) -> None:
+        """Record the batch, and let each observer measure it."""
+        if not self._recordings or not self._listener:
+            return
+        calls, recording = self._listener.tap.close(), self._recordings[loader]
+        if loader != self._last_loader:
+            self._listener.restart()
+        held, self._before_step, self._last_loader = self._before_step, None, loader
+        with private_randomness():
+            with self._timed(self._recorder, recording):
+                # A step that takes the iterator fetches its own batch, after `before_step`.
+                reading = held[1] if held and held[0] is batch else self._reader.read(batch)
+                samples = recording.record(reading, calls, output, any(o.calls_model for o in self.due))
+                if samples is None:
+                    return
+                if any(observer.uses_probes for observer in self.due):
+                    self._recorder.offer_probes(samples, recording.current)
+            for observer in self._working(recording):
+                with self._turn(observer, recording):
+                    recording.add_columns(observer.name, observer.measure(samples, recording.current))
+
+    def finish(self, module: LightningModule) -> None:
+        """Gather, report, store and log, while the model still has the weights that were validated."""
+        recordings, self._recordings = self._recordings, []
+        with private_randomness():
+            for recording in recordings:
+                with self._timed(self._recorder, recording):
+                    if not recording.close():
+                        continue
+                for observer in self._working(recording):
+                    with self._turn(
+                        observer, recording, recording.current.model if observer.calls_model else None
+                    ):
+                        observer.finish(recording.current)
+                scalars, recording.faults = on_first_rank(self._trainer, partial(self._conclude, recording))
+                self.report.scalars.update(scalars)
+                self.faults.update(
+                    {f"{name}/{recording.current.stage}": f for name, f in recording.faults.items()}
+                )
+        if not self._trainer.sanity_checking:
+            self._proven.update(observer.name for observer in self.due)
+            log_scalars(module, self.report.scalars)
+
+    def _conclude(self, recording: Recording) -> tuple[dict[str, float], dict[str, str]]:
+        current, report, pages = recording.current, Report(), Pages()
+        for observer in self._working(recording):
+            with self._turn(observer, recording):
+                prefix, own = f"{observer.name}/{current.stage}/", observer.report(current)
+                if not current.rehearsal:
+                    pages.add(own, prefix)
+                report.include(own, prefix)
+        reported = [observer.name for observer in self._working(recording)]
+        if not current.rehearsal:
+            with self._timed(self._recorder, recording), self._on_disk():
+                location = new_pass(self._folder)
+                write_pass(location, current.ledger, report)
+                captions = {tag: table.caption for tag, table in report.tables.items()}
+                about = (current.stage, current.epoch, 0, self._recorder.seed, current.class_names)
+                self._written.append(
+                    (StoredPass(location, *about, report.scalars, captions), pages, reported)
+                )
+        for name in reported:
+            report.scalars[f"{name}/{current.stage}/seconds"] = recording.seconds[name]
+        report.ledgers[current.stage] = current.ledger
+        self.report.include(report)
+        return report.scalars, recording.faults
+
+    def publish(self) -> None:
+        """Complete the stored passes, now that the user's own scalars are current, and show them."""
+        written, self._written = self._written, []
+        users = users_scalars(self._trainer, {observer.name for observer in self._observers})
+        for stored, pages, reported in written:
+            stored = replace(stored, step=logged_step(self._trainer), scalars=users | stored.scalars)
+            with self._on_disk():
+                commit_pass(stored)
+                for observer in self._observers:
+                    if observer.name in reported:
+                        observer.remember(stored)
+                if show(self._trainer, pages, f"{stored.location}/pages") and not self._told_where:
+                    self._told_where = True
+                    rank_zero_info(f"No TensorBoard logger: pictures and tables are in {self._folder}/passes")
+
+    def abandon(self) -> None:
+        """Take the tap off the model after an exception."""
+        if self._listener:
+            self._listener.tap.close()
+
+    def _working(self, recording: Recording) -> list[Observer]:
+        return [observer for observer in self.due if observer.name not in recording.faults]
+
+    @contextmanager
+    def _timed(self, observer: Observer, recording: Recording) -> Iterator[None]:
+        start = time.perf_counter()
+        try:
+            yield
+        except StopIteration as error:  # Lightning would take it for the end of the data
+            raise RuntimeError(
+                f"A function given to {type(observer).__name__} raised StopIteration."
+            ) from error
+        finally:
+            recording.seconds[observer.name] += time.perf_counter() - start
+
+    @contextmanager
+    def _turn(
+        self, observer: Observer, recording: Recording, model: Classifier | None = None
+    ) -> Iterator[None]:
+        """Time an observer. A fault that is no mistake in the set-up skips it, and training goes on."""
+        try:
+            with self._timed(observer, recording), model.observed() if model else nullcontext():
+                yield
+        except Exception as error:
+            later = observer.name in self._proven and not isinstance(error, SampleMismatch)
+            if not self._training or not (later or out_of_memory(error) or isinstance(error, OSError)):
+                raise
+            fault = recording.faults[observer.name] = f"{type(error).__name__}: {error}"
+            where = f"{observer.name} is skipped in epoch {recording.current.epoch}"
+            warnings.warn(f"{where}, and a gate on it cannot pass. {fault}", RuntimeWarning, stacklevel=1)
+
+    @contextmanager
+    def _on_disk(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if not self._training:
+                raise
+            where = (
+                f"The results of epoch {self._trainer.current_epoch} could not be written to {self._folder}"
+            )
+            warnings.warn(f"{where}. {error}", RuntimeWarning, stacklevel=1)
+
+    @property
+    def _training(self) -> bool:
+        return self._trainer.state.fn == "fit" and not self._trainer.sanity_checking

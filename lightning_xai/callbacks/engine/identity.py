@@ -1,0 +1,86 @@
+"""Which sample is which, where the user gives no ids; and which samples are a sampler's padding."""
+
+import math
+from collections import Counter
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+from torch.utils.data import BatchSampler, DistributedSampler, SequentialSampler
+
+from lightning_xai.records.columns import hash_text, scramble, to_numpy
+
+
+class Order:
+    """Follows one rank through one loader.
+
+    Where the loader's order is fixed, a sample's id is its index in the dataset. Where it is not, the id is a
+    fingerprint of the input and the label, which cannot pair two different samples.
+    """
+
+    def __init__(self, loader: Any, rank: int, ranks: int) -> None:
+        batches = getattr(loader, "batch_sampler", None)
+        sampler = getattr(batches, "sampler", getattr(loader, "sampler", None))
+        self._seen, self._size = 0, math.inf
+        self._rank, self._ranks = rank, ranks
+        self.sharded = isinstance(sampler, DistributedSampler)
+        fixed = ranks == 1
+        if isinstance(sampler, DistributedSampler):
+            self._rank, self._ranks = sampler.rank, sampler.num_replicas
+            self._size = len(sampler.dataset)  # type: ignore[arg-type]
+            fixed = not sampler.shuffle and type(sampler).__name__.startswith("DistributedSampler")
+            # Lightning shards any other sampler by wrapping it.
+            sampler = getattr(sampler.dataset, "_sampler", range(self._size))
+        indices = range(len(sampler)) if type(sampler) is SequentialSampler else sampler
+        fixed &= type(batches) is BatchSampler and getattr(loader, "in_order", True)
+        self._indices = np.asarray(indices) if fixed and isinstance(indices, list | tuple | range) else None
+        if self._indices is not None and np.unique(self._indices).size < len(self._indices):
+            self._indices = np.arange(len(self._indices))
+
+    @property
+    def fixed(self) -> bool:
+        """Whether ids are dataset indices."""
+        return self._indices is not None
+
+    def advance(self, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return the next samples' positions in the whole pass, and which of them are not padding."""
+        positions = self._rank + self._ranks * np.arange(self._seen, self._seen + count)
+        self._seen += count
+        return positions, positions < self._size
+
+    def ids(self, positions: np.ndarray, inputs: Any, labels: Tensor) -> pa.Array:
+        """Return the ids of samples that are not padding."""
+        if self._indices is None:
+            keys = scramble(scramble(_fingerprints(inputs)) + to_numpy(labels).astype(np.uint64))
+            return pa.array([f"{key:016x}" for key in keys.tolist()])
+        if positions[-1] >= len(self._indices):
+            raise ValueError("The batches hold more samples than the dataset has. Pass Recorder(ids=...).")
+        return pa.array(self._indices[positions])
+
+
+@lru_cache(maxsize=2)
+def _multipliers(count: int, device: torch.device) -> Tensor:
+    return torch.from_numpy((scramble(np.arange(count)) | np.uint64(1)).view(np.int64)).to(device)
+
+
+def _fingerprints(inputs: Any) -> np.ndarray:
+    """Hash each sample on its device. Zeros add nothing, so zero padding at the end does not matter."""
+    if not isinstance(inputs, Tensor):
+        return np.array([hash_text(text) for text in inputs], dtype=np.uint64)
+    bits = inputs.reshape(len(inputs), -1).float().contiguous().view(torch.int32)
+    mixed = (bits ^ (bits >> 16)).long()
+    return to_numpy(mixed.mul_(_multipliers(mixed.shape[1], mixed.device)).sum(1)).astype(np.uint64)
+
+
+def number_twins(ids: pa.Array) -> pa.Array:
+    """Make fingerprints unique: a second identical sample gets the suffix `-2`."""
+    seen: Counter[str] = Counter()
+
+    def numbered(name: str) -> str:
+        seen[name] += 1
+        return name if seen[name] == 1 else f"{name}-{seen[name]}"
+
+    return pa.array(map(numbered, ids.to_pylist()), pa.string(), size=len(ids))

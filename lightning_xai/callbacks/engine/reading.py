@@ -1,0 +1,184 @@
+"""Reading a user's batch."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from lightning_xai.functional.slicing import check_length
+from lightning_xai.maskers.regions import region_mask
+from lightning_xai.model.classifier import take
+from lightning_xai.model.outputs import as_classes
+from lightning_xai.model.pixels import map_shape
+from lightning_xai.records.columns import as_column, to_numpy
+from lightning_xai.records.ledger import CORE_COLUMNS
+from lightning_xai.records.names import suggest
+
+Selector = int | str | Callable[[Any], Any]
+IGNORED_LABEL = -100
+_USUAL_KEYS = {
+    "inputs": (
+        "image",
+        "images",
+        "img",
+        "pixel_values",
+        "input_ids",
+        "input",
+        "inputs",
+        "x",
+        "features",
+        "text",
+    ),
+    "labels": ("label", "labels", "target", "targets", "y"),
+}
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What a batch held before the step could change it. `original` is the object that held the inputs."""
+
+    inputs: Any
+    original: Any
+    labels: Tensor
+    ids: pa.Array | None
+    groups: pa.Array | None
+    attributes: dict[str, pa.Array]
+    regions: dict[str, Tensor]
+
+    def select(self, rows: np.ndarray) -> "Reading":
+        """Return some of the rows."""
+        return replace(
+            self,
+            inputs=take(self.inputs, rows),
+            labels=self.labels[rows],
+            ids=None if self.ids is None else self.ids.take(rows),
+            groups=None if self.groups is None else self.groups.take(rows),
+            attributes={name: values.take(rows) for name, values in self.attributes.items()},
+            regions={name: mask[rows] for name, mask in self.regions.items()},
+        )
+
+
+def _named_fields(batch: Any) -> dict[Any, Any]:
+    """Return a batch's fields by name, with those of dicts inside it, as in `(x, y, meta)`."""
+    if isinstance(batch, Tensor | np.ndarray | str):
+        return {}
+    own = dict(batch) if isinstance(batch, Mapping) else getattr(batch, "_asdict", dict)()
+    own = own or dict(getattr(batch, "__dict__", {}))
+    inner = own.values() or (batch if isinstance(batch, tuple | list) else ())
+    return {key: value for part in inner if isinstance(part, Mapping) for key, value in part.items()} | own
+
+
+def pick(batch: Any, selector: Selector, argument: str) -> Any:
+    """Return one field of a batch."""
+    if callable(selector):
+        return selector(batch)
+    if isinstance(selector, int) and isinstance(batch, tuple | list):
+        if not -len(batch) <= selector < len(batch):
+            raise ValueError(f"`{argument}` asks for item {selector}, but the batch has {len(batch)} items.")
+        return batch[selector]
+    fields = _named_fields(batch)
+    if selector in fields:
+        return fields[selector]
+    hint = suggest(selector, fields) if fields else "It has no named fields: pass an index or a function."
+    raise ValueError(f"`{argument}` asks for {selector!r}, which the batch does not have. {hint}")
+
+
+def _usual(batch: Any, argument: str) -> Selector:
+    position = list(_USUAL_KEYS).index(argument)
+    if isinstance(batch, tuple | list) and len(batch) > 1 and not isinstance(batch[position], Mapping):
+        return position
+    fields = _named_fields(batch)
+    found = [key for key in _USUAL_KEYS[argument] if key in fields]
+    found = [key for key in found if isinstance(fields[key], Tensor)] or found
+    if len(found) != 1:
+        held = f"has the fields {list(fields)}" if fields else f"is a {type(batch).__name__}"
+        raise ValueError(
+            f"Cannot tell where the {argument} are: the batch {held}. "
+            f"Pass Recorder({argument}=...) with an index, a key or a function of the batch."
+        )
+    return found[0]
+
+
+def name_attributes(attributes: Sequence[int | str] | Mapping[str, Selector] | str) -> dict[str, Selector]:
+    """Return the selector of each attribute, by the name of its ledger column."""
+    listed = [attributes] if isinstance(attributes, str) else attributes
+    named: dict[str, Any] = dict(listed) if isinstance(listed, Mapping) else {str(key): key for key in listed}
+    for name, selector in named.items():
+        if name in CORE_COLUMNS:
+            raise ValueError(
+                f"An attribute must not be called {name!r}, as a column of the ledger is. "
+                f"Rename it: attributes={{'my_{name}': {selector!r}}}."
+            )
+    return named
+
+
+@dataclass(frozen=True)
+class BatchReader:
+    """The Recorder's settings for reading batches."""
+
+    inputs: Selector | None
+    labels: Selector | None
+    ids: Selector | None
+    groups: Selector | None
+    attributes: Mapping[str, Selector]
+    regions: Mapping[str, Any]
+    class_names: Sequence[str] | None
+
+    def field(self, batch: Any, argument: str) -> Any:
+        """Return the batch's `inputs` or `labels`, as it holds them."""
+        selector = getattr(self, argument)
+        return pick(batch, _usual(batch, argument) if selector is None else selector, argument)
+
+    def read(self, batch: Any) -> Reading:
+        """Copy all that the callbacks need out of a batch."""
+        original = self.field(batch, "inputs")
+        inputs = _copy_inputs(original)
+        count = len(inputs)
+
+        def column(selector: Selector, argument: str, name: str) -> pa.Array:
+            values = as_column(pick(batch, selector, argument), name)
+            check_length(name, len(values), count)
+            return values
+
+        labels = self._classes(self.field(batch, "labels"))
+        check_length("`labels`", len(labels), count)
+        ids = None if self.ids is None else column(self.ids, "ids", "`ids`")
+        if ids is not None and ids.null_count:
+            raise ValueError("`ids` must name every sample, but one is None or NaN.")
+        groups = None if self.groups is None else column(self.groups, "groups", "`groups`")
+        attributes = {n: column(s, "attributes", f"Attribute {n!r}") for n, s in self.attributes.items()}
+        regions = {}
+        for name, region in self.regions.items():
+            given = (
+                pick(batch, region, "regions")
+                if isinstance(region, int | str) or callable(region)
+                else region
+            )
+            regions[name] = region_mask(given, count, map_shape(inputs), name)
+        return Reading(inputs, original, labels, ids, groups, attributes, regions)
+
+    def _classes(self, labels: Any) -> Tensor:
+        values = to_numpy(labels)
+        if self.class_names is not None and values.size and isinstance(values.flat[0], str):
+            index = {name: number for number, name in enumerate(self.class_names)}
+            for name in set(values.tolist()) - set(index):
+                raise ValueError(f"Label {name!r} is not among `class_names`. {suggest(name, index)}")
+            values = np.array([index[name] for name in values.tolist()])
+        return as_classes(values, "labels")
+
+
+def _copy_inputs(inputs: Any) -> Any:
+    if isinstance(inputs, np.ndarray) and inputs.dtype.kind in "biuf":
+        return torch.tensor(inputs.copy())
+    if isinstance(inputs, Tensor):
+        return inputs.detach().clone()
+    if isinstance(inputs, tuple | list | np.ndarray) and all(isinstance(item, str) for item in inputs):
+        return list(inputs)
+    raise TypeError(
+        f"`inputs` must be one tensor or a list of texts, got a {type(inputs).__name__}. Point "
+        "Recorder(inputs=...) at the main input; the model's other arguments come from the step."
+    )

@@ -1,0 +1,141 @@
+"""A batch as callbacks see it, and the few samples that outlive their batch."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from torch import Tensor
+
+from lightning_xai.functional.predictions import Predictions
+from lightning_xai.model.classifier import Classifier
+from lightning_xai.records.columns import scramble
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One sample, on the CPU. `notes` is whatever the callback that kept it wanted with it."""
+
+    id: Any
+    label: int
+    prediction: int
+    confidence: float
+    inputs: Any
+    regions: dict[str, Tensor]
+    extras: tuple[Any, ...]
+    notes: Any
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The real samples of one batch: no sampler padding, no ignored labels.
+
+    Attributes:
+        inputs: As the batch held them before the step. Callbacks must not change them.
+        labels: Class indices, on the CPU.
+        ids: The samples' ids.
+        draws: A seeded random 64-bit number per sample that depends on its id alone.
+        logits: What validation computed.
+        results: The ledger's columns.
+        attributes: A column per attribute.
+        regions: A mask per sample for each named region.
+        verified: The model, where any callback calls it.
+    """
+
+    inputs: Any
+    labels: Tensor
+    ids: pa.Array
+    draws: np.ndarray
+    logits: Tensor
+    results: Predictions
+    attributes: dict[str, pa.Array]
+    regions: dict[str, Tensor]
+    verified: Classifier | None
+
+    @property
+    def model(self) -> Classifier:
+        """The function that gave `logits`. Only for callbacks that set `calls_model`."""
+        assert self.verified is not None
+        return self.verified
+
+    @property
+    def wrong(self) -> np.ndarray:
+        """Which predictions are wrong."""
+        return np.asarray(self.results.prediction != self.results.label)
+
+    def sample(self, row: int, notes: Any) -> Sample:
+        """Copy one sample, so that the batch's memory can go."""
+        results = self.results
+        return Sample(
+            self.ids[row].as_py(),
+            int(results.label[row]),
+            int(results.prediction[row]),
+            float(results.confidence[row]),
+            _own(self.inputs[row]),
+            {name: _own(mask[row]) for name, mask in self.regions.items()},
+            tuple(_own(extra[row]) for extra in (self.verified.extras if self.verified else ())),
+            notes,
+        )
+
+
+def _own(value: Any) -> Any:
+    return value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else value
+
+
+_Rank = tuple[float, int, int]  # priority, draw, label
+
+
+@dataclass
+class Keeper:
+    """Keeps the first samples by priority and then by their draw, whatever the batches, order and ranks.
+
+    Attributes:
+        size: How many to keep.
+        stratified: Take each label's first sample, then each label's second, and so on.
+        seed: Orders the labels, for when there are more of them than places.
+    """
+
+    size: int
+    stratified: bool = False
+    seed: int = 0
+    _kept: dict[_Rank, Sample] = field(default_factory=dict)
+
+    @property
+    def samples(self) -> list[Sample]:
+        """The samples, best first."""
+        return list(self._kept.values())
+
+    def offer(
+        self,
+        batch: Batch,
+        where: np.ndarray | None = None,
+        priority: np.ndarray | None = None,
+        notes: Callable[[int], Any] = lambda row: None,
+    ) -> None:
+        """Consider a batch's samples: those that `where` marks, the lowest `priority` first."""
+        rows = np.arange(len(batch.ids)) if where is None else np.flatnonzero(where)
+        first = np.zeros(len(rows)) if priority is None else np.nan_to_num(priority[rows], nan=-np.inf)
+        ranks = zip(
+            first.tolist(), batch.draws[rows].tolist(), batch.results.label[rows].tolist(), strict=True
+        )
+        offered = dict(zip(ranks, rows.tolist(), strict=True))
+        self._kept = {
+            rank: self._kept.get(rank) or batch.sample(offered[rank], notes(offered[rank]))
+            for rank in self._first({*self._kept, *offered})
+        }
+
+    def absorb(self, other: "Keeper") -> None:
+        """Take in another rank's samples."""
+        both = other._kept | self._kept
+        self._kept = {rank: both[rank] for rank in self._first(both)}
+
+    def _first(self, ranks: Iterable[_Rank]) -> list[_Rank]:
+        ordered = sorted(ranks)
+        if not self.stratified or not ordered:
+            return ordered[: self.size]
+        labels = np.array([label for _, _, label in ordered])
+        by_label = np.argsort(labels, kind="stable")
+        turn = np.empty(len(labels), dtype=int)
+        turn[by_label] = np.arange(len(labels)) - np.searchsorted(labels[by_label], labels[by_label])
+        return [ordered[index] for index in np.lexsort((scramble(labels, self.seed), turn))[: self.size]]

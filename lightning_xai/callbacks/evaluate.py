@@ -1,0 +1,98 @@
+"""Running the callbacks on any model, without a training run."""
+
+import copy
+from collections.abc import Iterable, Sequence
+from importlib import import_module
+from typing import Any
+
+import lightning.pytorch
+from lightning.pytorch import Callback, LightningModule
+from torch import nn
+
+from lightning_xai.callbacks.gate import Gate
+from lightning_xai.callbacks.recorder import Recorder
+from lightning_xai.callbacks.verdicts import raise_if_broken
+from lightning_xai.model.classifier import Classifier
+from lightning_xai.model.isolation import private_randomness
+from lightning_xai.model.routes import direct, user_route
+from lightning_xai.records.report import Report
+
+
+class _Evaluated(LightningModule):
+    """Gives a plain module a validation step."""
+
+    def __init__(self, model: nn.Module, recorder: Recorder) -> None:
+        super().__init__()
+        self.evaluated_model, self._recorder = model, recorder
+
+    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> dict[str, Any]:
+        forward = self._recorder.forward
+        route = direct if forward is None else user_route(forward)
+        inputs = self._recorder.reader.field(batch, "inputs")
+        return {
+            "logits": Classifier(lambda x: route(self.evaluated_model, x), self.evaluated_model).scores(
+                inputs
+            )
+        }
+
+
+def evaluate(
+    model: nn.Module,
+    dataloader: Iterable[Any],
+    callbacks: Sequence[Callback] | Callback = (),
+    **trainer_options: Any,
+) -> Report:
+    """Run one validation pass with the callbacks, and return their results.
+
+    The pass is logged and stored as in training, under the stage `val`. The model keeps its weights, dtype,
+    device and modes, and the random state is put back.
+
+    Args:
+        model: Any module that returns logits, or a LightningModule with a `validation_step`.
+        dataloader: A loader, or a list or dict of loaders.
+        callbacks: Ours and any others.
+        **trainer_options: For the `Trainer`, such as `logger`, `precision` or `accelerator`. One device is
+            the default.
+
+    Raises:
+        GateFailed: If a gate is broken.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"`model` must be an nn.Module, got {type(model).__name__}.")
+    listed = list(callbacks) if isinstance(callbacks, Sequence) else [callbacks]
+    recorder = next((callback for callback in listed if isinstance(callback, Recorder)), None)
+    if recorder is None:
+        listed.append(recorder := Recorder())
+    # A LightningModule runs only in the Trainer of its own package: lightning or pytorch_lightning.
+    base = next((kind for kind in type(model).__mro__ if kind.__name__ == "LightningModule"), None)
+    has_step = base is not None and type(model).validation_step is not base.validation_step  # type: ignore[attr-defined]
+    package = (
+        import_module(base.__module__.removesuffix(".core.module"))
+        if base and has_step
+        else lightning.pytorch
+    )
+    with private_randomness():
+        trainer = package.Trainer(
+            callbacks=listed, **{"devices": 1, "enable_checkpointing": False, **trainer_options}
+        )
+        if trainer.precision.endswith("true") and trainer.precision != "32-true":
+            model = copy.deepcopy(model)  # Lightning converts the weights in place
+        device = next((tensor.device for tensor in (*model.parameters(), *model.buffers())), None)
+        modes = [(module, module.training) for module in model.modules()]
+        attached = getattr(model, "_trainer", None)
+        try:
+            module: Any = model if has_step else _Evaluated(model, recorder)
+            trainer.validate(module, dataloader, verbose=False)
+        finally:
+            model.to(device)
+            for part, mode in modes:
+                part.training = mode
+            if has_step:
+                model.trainer = attached  # type: ignore[assignment]
+    raise_if_broken([gate.verdict for gate in listed if isinstance(gate, Gate) and gate.awaits_test])
+    report = recorder.last_report
+    # The callbacks of a spawned process do not come back, but its scalars do.
+    report.scalars = {name: float(value) for name, value in trainer.callback_metrics.items()} | report.scalars
+    if not report.scalars:
+        raise ValueError("`dataloader` gave no sample to evaluate.")
+    return report

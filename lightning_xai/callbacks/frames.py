@@ -1,0 +1,84 @@
+"""The maps of the probes in one pass: storing them, and comparing them with another pass's."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from lightning_xai.functional.drift import drift
+from lightning_xai.records.run import StoredPass
+
+MEASURES = ("drift", "rank_correlation", "top_k_overlap", "centre_shift")
+
+
+@dataclass(frozen=True)
+class Explained:
+    """One probe's map, with its label, its prediction and the probability of the explained class."""
+
+    values: np.ndarray
+    label: int
+    prediction: int
+    score: float
+    figures: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Frame:
+    """The probes of one pass, by their ids as text."""
+
+    epoch: int
+    probes: dict[str, Explained]
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """Return what is stored. Maps of different sizes are padded with zeros to the largest."""
+        probes = list(self.probes.values())
+        shapes = np.array([probe.values.shape for probe in probes])
+        maps = np.zeros((len(probes), *shapes.max(0)), dtype=np.float32)
+        for padded, probe in zip(maps, probes, strict=True):
+            padded[tuple(map(slice, probe.values.shape))] = probe.values
+        columns = {
+            f"{name}s": np.array([getattr(p, name) for p in probes])
+            for name in ("label", "prediction", "score")
+        }
+        return {"ids": np.array(list(self.probes)), "maps": maps, "shapes": shapes, **columns}
+
+    @staticmethod
+    def load(stored: StoredPass, prefix: str) -> "Frame":
+        """Read what `arrays` gave."""
+        arrays = stored.arrays(prefix)
+        columns = (arrays[name].tolist() for name in ("ids", "shapes", "labels", "predictions", "scores"))
+        probes = {
+            key: Explained(padded[tuple(map(slice, shape))], *rest)
+            for padded, (key, shape, *rest) in zip(arrays["maps"], zip(*columns, strict=True), strict=True)
+        }
+        return Frame(stored.epoch, probes)
+
+    def find(self, key: str, label: int) -> Explained | None:
+        """Return a probe, unless it is absent or its id named a sample with another label."""
+        probe = self.probes.get(key)
+        return probe if probe is not None and probe.label == label else None
+
+
+def compare(before: Frame, after: Frame) -> dict[str, dict[str, float]]:
+    """Return the drift measures and whether the prediction flipped, for each probe that both frames have."""
+    by_shape: dict[tuple[int, ...], list[tuple[str, Explained, Explained]]] = {}
+    for key, new in after.probes.items():
+        if (old := before.find(key, new.label)) and old.values.shape == new.values.shape:
+            by_shape.setdefault(new.values.shape, []).append((key, old, new))
+    moves = {}
+    for pairs in by_shape.values():
+        moved = drift(
+            np.stack([old.values for _, old, _ in pairs]), np.stack([new.values for _, _, new in pairs])
+        )
+        for row, (key, old, new) in enumerate(pairs):
+            moves[key] = {name: float(m[row]) for name, m in zip(MEASURES, vars(moved).values(), strict=True)}
+            moves[key]["flip_rate"] = float(old.prediction != new.prediction)
+    return moves
+
+
+def mean_of_defined(values: Sequence[float] | np.ndarray) -> float:
+    """Return the mean of the values that are not NaN, or NaN if there are none."""
+    array = np.asarray(values, dtype=float)
+    defined = array[~np.isnan(array)]
+    return float(defined.mean()) if len(defined) else math.nan

@@ -1,0 +1,72 @@
+"""The GradCAM callback."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
+
+from lightning_xai.callbacks.engine.passes import Pass
+from lightning_xai.callbacks.engine.ranks import gather
+from lightning_xai.callbacks.explainer import Explainer
+from lightning_xai.functional.explanation import Explanation
+from lightning_xai.functional.grad_cam import VARIANT_NAMES, Variant, faithful_variant, grad_cam
+from lightning_xai.model.classifier import Classifier
+from lightning_xai.model.layers import Layer
+from lightning_xai.records.names import check_choice
+
+
+class GradCAM(Explainer):
+    """Follows where a layer's activations speak for a class.
+
+    Args:
+        layer: A submodule's name or the end of it, or a list of these. By default the last feature map.
+        variant: `"grad_cam"`, `"hires_cam"`, `"grad_cam++"`, or `"auto"`: Grad-CAM, unless averaging would
+            cancel the gradients of this model's head, and then HiResCAM. The choice is made once per run,
+            and the captions name it.
+        batch_size: Samples per call of the model; by default chosen for the device.
+        **shared: `samples`, `target`, `pinned`, `every_n_epochs` and `name`, as for every explainer.
+    """
+
+    default_name = "grad_cam"
+
+    def __init__(
+        self,
+        layer: Layer | Sequence[Layer] | None = None,
+        *,
+        variant: Variant | Literal["auto"] = "auto",
+        batch_size: int | None = None,
+        **shared: Any,
+    ) -> None:
+        super().__init__(**shared)
+        check_choice("variant", variant, ("auto", *VARIANT_NAMES))
+        self.layer, self.variant, self.batch_size = layer, variant, batch_size
+        self._layers: list[str] = []
+
+    @property
+    def _chosen(self) -> Variant:
+        return self.state.get("variant") or "grad_cam" if self.variant == "auto" else self.variant
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if not self.belongs_to(trainer):
+            self.state.pop("variant", None)  # it may be another model
+        super().setup(trainer, pl_module, stage)
+
+    def title(self, current: Pass) -> str:
+        return f"{VARIANT_NAMES[self._chosen]} at {', '.join(self._layers)}"
+
+    def explain(
+        self, model: Classifier, inputs: Tensor, target: Tensor, regions: Mapping[str, Tensor], current: Pass
+    ) -> tuple[Explanation, dict[str, Tensor]]:
+        if self.variant == "auto" and not self.state.get("variant") and not current.rehearsal:
+            self.state["variant"] = faithful_variant(model, inputs)
+        result = grad_cam(
+            model, inputs, target, layer=self.layer, variant=self._chosen, batch_size=self.batch_size
+        )
+        self._layers = list(result.layers)
+        return result, {}
+
+    def finish(self, current: Pass) -> None:
+        super().finish(current)
+        chosen = gather(current.trainer, self.state.get("variant"))
+        self.state["variant"] = next(filter(None, chosen), None)

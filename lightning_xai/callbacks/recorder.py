@@ -1,0 +1,246 @@
+"""The Recorder: how to read a batch, and the ledger of every prediction."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from lightning.pytorch import LightningModule, Trainer
+
+from lightning_xai.callbacks.base import Observer, observers_of
+from lightning_xai.callbacks.engine.conductor import Conductor
+from lightning_xai.callbacks.engine.passes import Pass
+from lightning_xai.callbacks.engine.reading import BatchReader, Selector, name_attributes
+from lightning_xai.callbacks.engine.samples import Batch
+from lightning_xai.callbacks.galleries import GALLERY_SIZE, gallery
+from lightning_xai.model.outputs import NO_PREDICTION, Outputs
+from lightning_xai.model.pixels import PixelSpace
+from lightning_xai.model.routes import Forward
+from lightning_xai.records import ledger
+from lightning_xai.records.columns import as_column, positions_in
+from lightning_xai.records.names import check_choice, check_count
+from lightning_xai.records.report import Report
+
+
+class Recorder(Observer):
+    """Keeps every prediction of each validation and test pass, from the forward that the step already ran.
+
+    All other callbacks work from its recording and settings. Where none is listed, a default one serves.
+
+    Args:
+        inputs: An index, a key or a function of the batch. By default item 0, or a usual key like `image`.
+        labels: Likewise; by default item 1, or a usual key such as `label`. A label of -100 is left out.
+        ids: Likewise, a unique name per sample. By default its index in the dataset, or a fingerprint of its
+            content where the loader's order is not fixed.
+        groups: Likewise, what samples belong together (a video, a patient). Intervals and tests respect it.
+        attributes: Keys of the batch to keep, or names mapped to an index, a key or a function.
+        forward: From inputs to logits, where the step does more than call the model: `f(module, inputs)`,
+            `f(inputs)`, or the name of a method or submodule.
+        outputs: Whether the model returns `"logits"` or `"probabilities"`. By default this is found out.
+        class_names: The name of each class. Labels may then be these names.
+        normalize: The (mean, std) with which pixels became the inputs.
+        bounds: The valid range of a pixel, or None.
+        regions: By name: a box (top, left, height, width), a mask, or a key or function of the batch.
+        probes: How many samples the explainers follow (seeded, stratified by label), or their ids.
+        seed: Picks the probes and the galleries, and seeds random conditions.
+        every_n_epochs: How often to show the galleries. A pass is recorded whenever any callback is due.
+        name: As for every callback.
+    """
+
+    default_name = "recorder"
+
+    def __init__(
+        self,
+        inputs: Selector | None = None,
+        labels: Selector | None = None,
+        *,
+        ids: Selector | None = None,
+        groups: Selector | None = None,
+        attributes: Sequence[int | str] | Mapping[str, Selector] = (),
+        forward: Forward | None = None,
+        outputs: Outputs | None = None,
+        class_names: Sequence[str] | None = None,
+        normalize: tuple[Any, Any] | None = None,
+        bounds: tuple[float, float] | None = (0.0, 1.0),
+        regions: Mapping[str, Any] | None = None,
+        probes: int | Sequence[int | str] = 32,
+        seed: int = 0,
+        every_n_epochs: int = 1,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(every_n_epochs, name)
+        check_count("seed", seed, 0)
+        if outputs is not None:
+            check_choice("outputs", outputs, ("logits", "probabilities"))
+        self._probe_ids = as_column(probes, "`probes`") if np.ndim(probes) else None
+        self._probe_count: Any = probes if self._probe_ids is None else len(self._probe_ids)
+        check_count("probes", self._probe_count)
+        self.reader = BatchReader(
+            inputs, labels, ids, groups, name_attributes(attributes), dict(regions or {}), _names(class_names)
+        )
+        self.forward, self.outputs, self.seed = forward, outputs, int(seed)
+        self.space = PixelSpace.of(normalize, bounds)
+        self.conductor: Conductor | None = None
+        self.last_report = Report()
+        self._inference_modes: list[tuple[Any, bool]] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"conductor": None, "last_report": Report(), "_inference_modes": []}
+
+    # What it reports
+
+    def scalar_names(self, trainer: Trainer) -> list[str]:
+        return ["count", "accuracy", "loss", "nan_rate"]
+
+    def offer_probes(self, batch: Batch, current: Pass) -> None:
+        """Keep those of a batch's samples that are probes."""
+        chosen = (
+            None if self._probe_ids is None or current.rehearsal else positions_in(batch.ids, self._probe_ids)
+        )
+        keeper = current.keeper("probes", self._probe_count, stratified=chosen is None)
+        keeper.offer(batch, where=None if chosen is None else chosen >= 0, priority=chosen)
+
+    def measure(self, batch: Batch, current: Pass) -> Mapping[str, Any]:
+        def keeper(name: str) -> Any:
+            return current.keeper(f"{self.name}/{name}", GALLERY_SIZE)
+
+        keeper("confident_errors").offer(batch, batch.wrong, -batch.results.confidence)
+        keeper("random_wrong").offer(batch, batch.wrong)
+        keeper("random_right").offer(batch, ~batch.wrong)
+        return {}
+
+    def report(self, current: Pass) -> Report:
+        right = ledger.correct(current.ledger)
+        count, errors = len(right), int((~right).sum())
+        report = Report(
+            {
+                "count": float(count),
+                "accuracy": (count - errors) / count,
+                "loss": float(ledger.values(current.ledger, "loss").mean(dtype=float)),
+                "nan_rate": float(np.mean(ledger.values(current.ledger, "prediction") == NO_PREDICTION)),
+            }
+        )
+        for name, title, rule in (
+            ("confident_errors", "Most confident errors", f"The highest confidence among {errors} errors."),
+            ("random_wrong", "Random errors", f"Drawn with seed {self.seed} from {errors} errors."),
+            ("random_right", "Random right answers", f"Drawn with seed {self.seed} from {count - errors}."),
+        ):
+            report.include(gallery(current, current.kept(f"{self.name}/{name}"), name, title, rule))
+        return report
+
+    def remember(self, stored: Any) -> None:
+        """It compares no passes, so a checkpoint needs nothing of it."""
+
+    def check_probes(self, current: Pass) -> None:
+        """Raise if validation lacks a sample that the user named as a probe."""
+        if self._probe_ids is None or current.rehearsal:
+            return
+        found = pa.array([probe.id for probe in current.probes], current.ledger["id"].type)
+        if len(lacking := self._probe_ids.filter(positions_in(self._probe_ids, found) < 0)):
+            raise ValueError(
+                f"`probes` must be ids of samples, but {current.stage!r} has no {lacking[0].as_py()!r}. "
+                f"Its ids look like {current.ledger['id'][0].as_py()!r}."
+            )
+
+    # Lightning's hooks, on behalf of all observers
+
+    def open(self, trainer: Trainer, stage: str) -> None:
+        """Get ready for one call of the Trainer."""
+        observers = observers_of(trainer)
+        names = [observer.name for observer in observers]
+        for name in {name for name in names if names.count(name) > 1}:
+            raise ValueError(f"Two callbacks are named {name!r}, and would log over each other. Set `name=`.")
+        for observer in observers:
+            observer.check(trainer)
+        self.conductor = Conductor(trainer, self)
+        if any(observer.calls_model for observer in observers):
+            # A tensor that the model caches under inference mode cannot take part in a gradient.
+            for loop in (trainer.validate_loop, trainer.test_loop):
+                self._inference_modes.append((loop, loop.inference_mode))
+                loop.inference_mode = False
+
+    def _close(self) -> None:
+        if self.conductor is not None:
+            self.conductor.abandon()
+            self.last_report, self.conductor = self.conductor.report, None
+        while self._inference_modes:
+            loop, loop_mode = self._inference_modes.pop()
+            loop.inference_mode = loop_mode
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._close()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._close()
+
+    @property
+    def _running(self) -> Conductor:
+        assert self.conductor is not None
+        return self.conductor
+
+    def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._running.start(pl_module, "val", trainer.val_dataloaders)
+
+    def on_test_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._running.start(pl_module, "test", trainer.test_dataloaders)
+
+    def on_validation_batch_start(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        self._running.before_step(batch, dataloader_idx)
+
+    def on_validation_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        self._running.after_step(batch, outputs, dataloader_idx)
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._running.finish(pl_module)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._running.publish()
+
+    on_test_batch_start = on_validation_batch_start
+    on_test_batch_end = on_validation_batch_end
+    on_test_epoch_end = on_validation_epoch_end
+    on_test_end = on_validation_end
+
+
+def _names(class_names: Any) -> list[str] | None:
+    if isinstance(class_names, Mapping):  # such as a Hugging Face id2label
+        return [str(name) for _, name in sorted(class_names.items(), key=lambda item: int(item[0]))]
+    return None if class_names is None else [str(name) for name in class_names]
+
+
+def recorder_of(trainer: Trainer) -> Recorder | None:
+    """Return the Trainer's Recorder."""
+    recorders = [observer for observer in observers_of(trainer) if isinstance(observer, Recorder)]
+    if len(recorders) > 1:
+        raise ValueError("A Trainer takes one Recorder, which all callbacks share. Merge their settings.")
+    return recorders[0] if recorders else None
+
+
+def install_recorder(trainer: Trainer, module: LightningModule, stage: str) -> None:
+    """Make sure that the Trainer has a Recorder, first in its list and ready.
+
+    Being first, it sees the validated weights at the end of a pass, before a callback such as
+    `WeightAveraging` swaps them back, and it logs before any other callback reads a scalar.
+    """
+    recorder = recorder_of(trainer) or Recorder()
+    # A new list, because Lightning is going through the old one.
+    others = [callback for callback in trainer.callbacks if callback is not recorder]  # type: ignore[attr-defined]
+    trainer.callbacks = [recorder, *others]  # type: ignore[attr-defined]
+    recorder.log, recorder.log_dict = module.log, module.log_dict  # type: ignore[attr-defined]
+    if recorder.conductor is None and stage != "predict":
+        recorder.open(trainer, stage)

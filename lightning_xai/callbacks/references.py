@@ -1,0 +1,154 @@
+"""Another model to compare with: a module, a checkpoint, or a stored run."""
+
+import copy
+import os
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+import torch
+from fsspec.core import url_to_fs
+from lightning.pytorch import Trainer
+from torch import Tensor, nn
+from torch.func import functional_call
+
+from lightning_xai.callbacks.engine.passes import Pass
+from lightning_xai.callbacks.engine.ranks import on_first_rank
+from lightning_xai.callbacks.engine.samples import Batch
+from lightning_xai.model.batching import logits_in_batches
+from lightning_xai.model.classifier import Classifier
+from lightning_xai.model.routes import Route, direct, takes_module
+from lightning_xai.records.run import Run, load_run
+
+ReferenceSource = str | os.PathLike[str] | nn.Module | Run
+
+
+class _Caller(nn.Module):
+    """Lets `functional_call` put other weights under any function of a module."""
+
+    def __init__(self, model: Classifier) -> None:
+        super().__init__()
+        self.module, self._call = model.module, model.call
+
+    def forward(self, *args: Any) -> Any:
+        return self._call(*args)
+
+
+class Reference:
+    """A reference, opened anew for each call of the Trainer. The user's object is never changed."""
+
+    def __init__(self, source: ReferenceSource, argument: str) -> None:
+        if not isinstance(source, str | os.PathLike | Run) and not callable(source):
+            raise TypeError(
+                f"`{argument}` must be a model, a checkpoint's path or a stored run, got {source!r}."
+            )
+        self.source, self._argument = source, argument
+        self.run: Run | None = None
+        self._weights: dict[str, Tensor] | None = None
+        self._placed: Any = None
+        self._outputs: Any = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_weights": None, "_placed": None}
+
+    @property
+    def title(self) -> str:
+        """What to call it in captions and errors."""
+        if self.run is not None:
+            return f"the run in {self.run.folder.removesuffix('/xai')}"
+        return "the reference model" if callable(self.source) else f"the checkpoint {self.source}"
+
+    def open(self, trainer: Trainer) -> None:
+        """Read the run or the checkpoint, so that a wrong path fails at once. All ranks must call it."""
+        self.run, self._weights = on_first_rank(trainer, self._read)
+        self._placed = self._outputs = None
+
+    def _read(self) -> tuple[Run | None, dict[str, Tensor] | None]:
+        if not isinstance(self.source, str | os.PathLike):
+            return (self.source if isinstance(self.source, Run) else None), None
+        system, path = url_to_fs(os.fspath(self.source))
+        if not system.exists(path):
+            raise FileNotFoundError(
+                f"`{self._argument}` is {os.fspath(self.source)!r}, but there is no such checkpoint or run."
+            )
+        if system.isdir(path):
+            return load_run(self.source), None
+        with system.open(path) as file:
+            checkpoint = torch.load(file, map_location="cpu", weights_only=True)
+        return None, checkpoint.get("state_dict", checkpoint)
+
+    def stored_ledger(self, current: Pass) -> pa.Table:
+        """Return the run's last ledger of this stage, or its last one if it has no such stage."""
+        assert self.run is not None
+        stages = {stored.stage for stored in self.run.passes}
+        return self.run.ledger(current.stage if current.stage in stages else None)
+
+    def prepare(self, current: Pass) -> None:
+        """Drop the copy of a model, whose weights may have changed since the last pass."""
+        if self._weights is None:
+            self._placed = None
+
+    def logits(self, inputs: Any, batch: Batch, current: Pass) -> Tensor:
+        """Return the reference's logits for a batch's inputs, or for changed ones."""
+        model = (
+            self._from_checkpoint(batch.model) if self._weights else self._from_model(batch.model, current)
+        )
+        with model.observed():
+            if self._outputs is None:
+                self._outputs = model.detect_outputs(inputs).outputs
+            logits = logits_in_batches(replace(model, outputs=self._outputs), inputs, len(inputs))
+        if max(logits.shape[1], 2) != len(current.class_names):
+            raise ValueError(
+                f"`{self._argument}` must choose from the same {len(current.class_names)} classes, "
+                f"but gives {logits.shape[1]} scores."
+            )
+        return logits
+
+    def _from_model(self, own: Classifier, current: Pass) -> Classifier:
+        if self._placed is None:
+            self._placed, mine, theirs = self.source, own.weight, Classifier.of(self.source).weight  # type: ignore[arg-type]
+            moved = (
+                mine is not None
+                and theirs is not None
+                and (mine.device, mine.dtype) != (theirs.device, theirs.dtype)
+            )
+            if moved and isinstance(self.source, nn.Module):
+                self._placed = copy.deepcopy(self.source).to(mine)
+        forward = current.recorder.forward
+        if type(self._placed) is type(own.module) and (forward is None or takes_module(forward)):
+            route: Route = current.listener.route or direct
+            call = partial(route, self._placed)
+            return Classifier(call, self._placed, precision=own.precision, extras=own.extras)
+        return replace(Classifier.of(self._placed), precision=own.precision)
+
+    def _from_checkpoint(self, own: Classifier) -> Classifier:
+        assert own.module is not None and self._weights is not None
+        if self._placed is None:
+            self._placed = self._fit(self._weights, own.module.state_dict())
+        call = partial(functional_call, _Caller(own), self._placed, tie_weights=False)
+        return replace(own, call=lambda *args: call(args), outputs="logits")
+
+    def _fit(self, weights: dict[str, Tensor], own: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Match a checkpoint to the model. `evaluate` gets a bare network, saved inside a LightningModule."""
+        weights = {name.replace("_orig_mod.", ""): value for name, value in weights.items()}
+        plain = {
+            name: name.replace("_orig_mod.", "") for name, value in own.items() if isinstance(value, Tensor)
+        }
+        prefixes = ["", *sorted({f"{name.partition('.')[0]}." for name in weights})]
+        fitting = [
+            prefix
+            for prefix in prefixes
+            if all(
+                getattr(weights.get(prefix + plain[name]), "shape", None) == own[name].shape for name in plain
+            )
+        ]
+        if not fitting or (len(fitting) > 1 and fitting[0]):
+            raise ValueError(
+                f"{self.title.capitalize()} does not hold exactly one set of weights that fits this model. "
+                f"Load it into its own class, and pass that model as `{self._argument}`."
+            )
+        with torch.inference_mode(False):
+            return {
+                f"module.{name}": weights[fitting[0] + plain[name]].to(own[name], copy=True) for name in plain
+            }

@@ -1,0 +1,132 @@
+"""Grad-CAM and its variants: a layer's activations, weighted by their gradients."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_xai.functional.explanation import Classes, Explanation, explain_in_batches
+from lightning_xai.model.classifier import Classifier, Model
+from lightning_xai.model.layers import Layer, Site, find_sites, read_sites
+from lightning_xai.model.outputs import resolve_target, target_score
+from lightning_xai.records.names import check_choice
+
+Variant = Literal["grad_cam", "hires_cam", "grad_cam++"]
+VARIANT_NAMES = {"grad_cam": "Grad-CAM", "hires_cam": "HiResCAM", "grad_cam++": "Grad-CAM++"}
+
+
+@dataclass(frozen=True)
+class CamExplanation(Explanation):
+    """Maps at the layer's resolution; with several layers, their mean at the finest one.
+
+    Attributes:
+        layers: The map of each layer by name, at its own resolution.
+    """
+
+    layers: dict[str, Tensor]
+
+
+def _plus_plus(activation: Tensor, gradient: Tensor) -> Tensor:
+    positive = gradient.relu()
+    divisor = 2 + activation.sum(2, keepdim=True) * positive
+    return torch.where(divisor != 0, positive / divisor, 0).sum(2, keepdim=True)
+
+
+# From an activation and its gradient, both (N, channels, positions), to the weights of the activation.
+_WEIGHTS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "grad_cam": lambda activation, gradient: gradient.mean(2, keepdim=True),
+    "hires_cam": lambda activation, gradient: gradient,
+    "grad_cam++": _plus_plus,
+}
+
+
+def grad_cam(
+    model: Model,
+    inputs: Tensor | np.ndarray,
+    target: Classes | None = None,
+    *,
+    layer: Layer | Sequence[Layer] | None = None,
+    variant: Variant = "grad_cam",
+    batch_size: int | None = None,
+) -> CamExplanation:
+    """Return ReLU(sum over channels of weight x activation) for the target's logit.
+
+    The weight is the channel's mean gradient in Grad-CAM (Selvaraju et al., 2017), the gradient at each
+    position in HiResCAM (Draelos and Carin, 2020), and a sum of positive gradients in Grad-CAM++
+    (Chattopadhay et al., 2018). Costs one forward pass, and a backward pass as far as the layer.
+
+    Args:
+        model: A module that returns logits.
+        inputs: As in `saliency`.
+        target: As in `saliency`.
+        layer: A submodule, its name or the end of its name, or a list of these. By default the last
+            feature map on which the output depends.
+        variant: `"grad_cam"`, `"hires_cam"` or `"grad_cam++"`.
+        batch_size: As in `saliency`.
+
+    Example:
+        >>> from torchvision.models import resnet18
+        >>> list(grad_cam(resnet18(), torch.rand(2, 3, 64, 64)).layers)
+        ['layer4']
+    """
+    check_choice("variant", variant, _WEIGHTS)
+
+    def explain(model: Classifier, batch: Tensor, classes: Tensor | None) -> list[Tensor]:
+        logits, pairs = _read(model, batch, sites, classes)
+        maps = [(_WEIGHTS[variant](a, g) * a).sum(1).relu() for a, g in pairs]
+        grids = [values.unflatten(1, site.grid) for values, site in zip(maps, sites, strict=True)]
+        return [resolve_target(classes, logits), logits, *grids]
+
+    classifier = Classifier.of(model)
+    with classifier.observed():
+        inputs = classifier.place(inputs)
+        sites = find_sites(classifier, inputs, layer)
+        classes, logits, *maps = explain_in_batches(classifier, inputs, target, batch_size, explain)
+        layers = {site.name: values for site, values in zip(sites, maps, strict=True)}
+        return CamExplanation(_combine(maps), classes, logits, layers)
+
+
+def faithful_variant(model: Model, inputs: Tensor | np.ndarray) -> Variant | None:
+    """Return the variant that suits the model's head, or None while its gradients are all zero.
+
+    Behind global pooling a channel's gradient has one sign, and Grad-CAM's mean keeps it. Behind a flatten
+    the signs differ by position and cancel in the mean, so HiResCAM is returned.
+    """
+    classifier = Classifier.of(model)
+    with classifier.observed():
+        inputs = classifier.place(inputs)[:4]
+        sites = find_sites(classifier, inputs, None)
+        ((_, gradient),) = _read(classifier.rows(slice(4)), inputs, sites, None)[1]
+    total = float(gradient.abs().sum())
+    if not total > 0:
+        return None
+    return "grad_cam" if float(gradient.sum(2).abs().sum()) > 0.9 * total else "hires_cam"
+
+
+def _read(
+    model: Classifier, batch: Tensor, sites: Sequence[Site], classes: Tensor | None
+) -> tuple[Tensor, list[tuple[Tensor, Tensor]]]:
+    logits, read = read_sites(
+        model, batch, sites, lambda logits: target_score(logits, resolve_target(classes, logits), "logit")
+    )
+    pairs = []
+    for site, (activation, gradient) in zip(sites, read, strict=True):
+        if gradient is None:
+            raise ValueError(
+                f"The model's output does not depend on layer {site.name!r}. "
+                "Name a layer on the way to the logits, or leave `layer` out."
+            )
+        pairs.append((activation.flatten(2), gradient.flatten(2)))
+    return logits, pairs
+
+
+def _combine(maps: Sequence[Tensor]) -> Tensor:
+    if len(maps) == 1:
+        return maps[0]
+    finest = max(maps, key=Tensor.numel).shape[1:]
+    mode = ("linear", "bilinear", "trilinear")[len(finest) - 1]
+    return torch.stack([F.interpolate(values[:, None], finest, mode=mode)[:, 0] for values in maps]).mean(0)

@@ -1,0 +1,149 @@
+"""Occlusion: how far a class score drops when part of the input is hidden."""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_xai.functional.drift import cosine
+from lightning_xai.functional.explanation import Classes, Explanation
+from lightning_xai.functional.windows import Size, Windows
+from lightning_xai.maskers.fills import Fill, describe, fill_for
+from lightning_xai.maskers.regions import Region, region_mask
+from lightning_xai.model.batching import choose_batch_size, in_batches, logits_in_batches
+from lightning_xai.model.classifier import Classifier, Model
+from lightning_xai.model.outputs import Outputs, Score, per_sample_classes, resolve_target, target_score
+from lightning_xai.model.pixels import map_shape, with_channel_axis
+
+
+@dataclass(frozen=True)
+class OcclusionExplanation(Explanation):
+    """Signed maps: positive where hiding lowers the score. `values` is the mean over the settings.
+
+    Attributes:
+        settings: The maps of each pair of window and baseline, by a name such as `8x8, baseline blur`.
+        agreement: The cosine between the maps of any two settings, (N, settings, settings).
+        regions: The score drop, (N,), with some regions hidden, by their names: each region alone, each
+            pair, and all together. It is the mean over the baselines.
+    """
+
+    settings: dict[str, Tensor]
+    agreement: Tensor
+    regions: dict[tuple[str, ...], Tensor]
+
+
+def occlusion(
+    model: Model,
+    inputs: Tensor | np.ndarray,
+    target: Classes | None = None,
+    *,
+    window: Size | list[Size] | None = None,
+    stride: Size | list[Size] | None = None,
+    baseline: Fill | list[Fill] = 0.0,
+    score: Score = "logit",
+    regions: Mapping[str, Region] | None = None,
+    outputs: Outputs = "logits",
+    batch_size: int | None = None,
+) -> OcclusionExplanation:
+    """Return each pixel's mean score drop over the windows that cover it (Zeiler and Fergus, 2014).
+
+    Costs a forward pass per sample, window and baseline: 49 per image with the defaults.
+
+    Args:
+        model: Any callable from a batch to logits.
+        inputs: As in `saliency`.
+        target: As in `saliency`.
+        window: A side, or a tuple (height, width); a list gives several. By default a quarter of each side.
+        stride: Likewise, one for all windows or a list with one each. By default half the window.
+        baseline: What fills a window, in the units of `inputs`: a number, a tuple with a value per channel,
+            `"mean"`, `"blur"` or an image. A list gives several.
+        score: `"logit"` or `"probability"`.
+        regions: Boxes (top, left, height, width) or masks by name, to hide alone and together.
+        outputs: `"probabilities"` if that is what `model` returns.
+        batch_size: As in `saliency`.
+
+    Example:
+        >>> ramp = torch.arange(1.0, 7.0).view(1, 1, 1, 6)
+        >>> occlusion(lambda x: x.sum((1, 2, 3)), ramp, window=(1, 3), stride=2).values.tolist()
+        [[[6.0, 6.0, 9.0, 12.0, 11.5, 11.0]]]
+    """
+    classifier = Classifier.of(model, outputs)
+    as_given: Callable[[Tensor], Any] = Tensor.numpy if _wants_arrays(classifier, inputs) else lambda x: x
+    with classifier.observed():
+        batch = classifier.place(inputs)
+        layouts = _layouts(batch, window, stride)
+        fills = [(describe(one), fill_for(batch, one, "baseline")) for one in _listed("baseline", baseline)]
+        masks = {
+            name: region_mask(region, len(batch), map_shape(batch), name).to(batch.device)
+            for name, region in (regions or {}).items()
+        }
+        size = choose_batch_size(batch, batch_size)
+        logits = logits_in_batches(classifier, as_given(batch), size).to(batch.device)
+        given = None if target is None else per_sample_classes(target, len(batch), "target")
+        classes = resolve_target(given, logits)
+        before = target_score(logits, classes, score)
+
+        def drops(fill: Tensor, count: int, kept: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+            """Return the (N, count) score drops under the masks `kept(sample, index)`."""
+
+            def after(rows: slice) -> Tensor:
+                flat = torch.arange(rows.start, rows.stop, device=batch.device)
+                sample = flat // count
+                mask = with_channel_axis(kept(sample, flat % count), batch)
+                hidden = torch.where(mask, batch[sample], fill[sample]).to(batch.dtype)
+                scored = classifier.rows(sample)(as_given(hidden)).to(batch.device)
+                return target_score(scored, classes[sample], score)
+
+            return before[:, None] - torch.cat(in_batches(after, len(batch) * count, size)).view(-1, count)
+
+        settings: dict[str, Tensor] = {}
+        for windows, (fill_name, fill) in itertools.product(layouts, fills):
+            name = f"{'x'.join(map(str, windows.size))}, baseline {fill_name}"
+            name += f" ({len(settings) + 1})" if name in settings else ""
+            settings[name] = windows.spread(drops(fill, len(windows), _in_any_sample(windows)))
+        by_region = {}
+        for names in region_combinations(list(masks)):
+            kept = _own_mask(~torch.stack([masks[name] for name in names]).any(0))
+            by_region[names] = torch.cat([drops(fill, 1, kept) for _, fill in fills], 1).mean(1)
+        maps = torch.stack(list(settings.values()), 1)
+        agreement = cosine(maps.flatten(2)[:, :, None], maps.flatten(2)[:, None])
+        return OcclusionExplanation(maps.mean(1), classes, logits, settings, agreement, by_region)
+
+
+def _in_any_sample(windows: Windows) -> Callable[[Tensor, Tensor], Tensor]:
+    return lambda sample, index: windows.kept(index)
+
+
+def _own_mask(masks: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
+    return lambda sample, index: masks[sample]
+
+
+def _wants_arrays(model: Classifier, inputs: Any) -> bool:
+    return isinstance(inputs, np.ndarray) and model.module is None
+
+
+def _listed(argument: str, value: Any) -> list[Any]:
+    if isinstance(value, list) and not value:
+        raise ValueError(f"`{argument}` must not be an empty list.")
+    return value if isinstance(value, list) else [value]
+
+
+def _layouts(inputs: Tensor, window: Any, stride: Any) -> list[Windows]:
+    windows = _listed("window", window)
+    strides = stride if isinstance(stride, list) else [stride] * len(windows)
+    if len(strides) != len(windows):
+        raise ValueError(
+            f"A list for `stride` must have an entry per window ({len(windows)}), got {stride!r}. "
+            "For (rows, columns), pass a tuple."
+        )
+    return [Windows.over(inputs, *pair) for pair in zip(windows, strides, strict=True)]
+
+
+def region_combinations(names: Sequence[str]) -> list[tuple[str, ...]]:
+    """Return each region alone, each pair, and all together."""
+    sizes = sorted({1, 2, len(names)} - {0})
+    return [combination for size in sizes for combination in itertools.combinations(names, size)]

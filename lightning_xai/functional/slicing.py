@@ -1,0 +1,190 @@
+"""Cutting samples into slices: by value, by bin, and by crossing."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from lightning_xai.records.columns import as_column, as_texts, encode, is_numeric
+from lightning_xai.records.names import MISSING, escape, suggest
+
+Bins = int | Sequence[float]
+MOST_SLICES = 10_000
+_MOST_FRACTIONS = 20  # a column with more distinct fractions than this is a measurement, not a category
+
+
+@dataclass(frozen=True)
+class Partition:
+    """Puts each sample into exactly one slice.
+
+    Attributes:
+        attributes: The attribute that decides, or several for a crossing.
+        values: For each slice, its value of each attribute; None is missing.
+        codes: Each sample's index into `values`.
+        of_classes: Whether the slices are the true classes.
+    """
+
+    attributes: tuple[str, ...]
+    values: list[tuple[str | None, ...]]
+    codes: np.ndarray
+    of_classes: bool = False
+
+    def __post_init__(self) -> None:
+        if len(self.values) > MOST_SLICES:
+            raise ValueError(
+                f"Slicing by {' and '.join(map(repr, self.attributes))} gives {len(self.values):,} slices, "
+                f"and the limit is {MOST_SLICES:,}. Bin the numbers, or slice by something coarser."
+            )
+
+    @property
+    def keys(self) -> list[str]:
+        """Each slice's piece of a scalar name, such as `camera=left&label=3`."""
+        return [
+            "&".join(
+                f"{escape(name)}={escape(value)}" for name, value in zip(self.attributes, row, strict=True)
+            )
+            for row in self.values
+        ]
+
+    @property
+    def titles(self) -> list[str]:
+        """Each slice's name for people, with the users' text as it is."""
+        return [
+            " & ".join(
+                f"{name}={MISSING if value is None else value}"
+                for name, value in zip(self.attributes, row, strict=True)
+            )
+            for row in self.values
+        ]
+
+    def members(self) -> list[np.ndarray]:
+        """Return the rows of each slice."""
+        return np.split(np.argsort(self.codes, kind="stable"), np.bincount(self.codes).cumsum()[:-1])
+
+
+def everything(count: int) -> Partition:
+    """Return the one slice that holds all samples."""
+    return Partition((), [()], np.zeros(count, dtype=np.int64))
+
+
+def by_class(labels: np.ndarray, class_names: Sequence[str] | None = None) -> Partition:
+    """Return a slice per true class that occurs."""
+    codes, classes = encode(pa.array(labels))
+    names = [str(label if class_names is None else class_names[label]) for label in classes.to_pylist()]
+    # ImageNet has two cranes: equal names must not become one slice.
+    twice = {name for name, count in zip(*np.unique(names, return_counts=True), strict=True) if count > 1}
+    unique = [f"{n} ({c})" if n in twice else n for n, c in zip(names, classes.to_pylist(), strict=True)]
+    return Partition(("label",), [(name,) for name in unique], codes, of_classes=True)
+
+
+def by_value(name: str, values: Any, bins: Bins | None = None) -> Partition:
+    """Return a slice per value, or per bin (low, high] of a number.
+
+    Args:
+        name: The attribute's name.
+        values: A value per sample.
+        bins: Inner edges, or a number of quantile bins. Measurements get quartiles by default.
+    """
+    column = as_column(values, f"Attribute {name!r}")
+    if bins is None:
+        codes, distinct = encode(column)
+        fractions = pa.types.is_floating(column.type) and (np.asarray(distinct.drop_null()) % 1 != 0).any()
+        if not (fractions and len(distinct) > _MOST_FRACTIONS):
+            return Partition((name,), [(text,) for text in as_texts(distinct)], codes)
+    return _by_bin(name, column, 4 if bins is None else bins)
+
+
+def _by_bin(name: str, column: pa.Array, bins: Bins) -> Partition:
+    try:
+        numbers = np.asarray(column if is_numeric(column) else column.cast(pa.float64()))
+    except pa.ArrowException as error:
+        raise ValueError(f"Attribute {name!r} must hold numbers to be binned. {error}") from error
+    numbers = numbers.astype(float) if numbers.dtype.kind != "f" else numbers
+    edges = bin_edges(name, numbers, bins)
+    names: list[str | None] = [*bin_names(edges), None]
+    codes = np.where(np.isnan(numbers), len(edges) + 1, np.searchsorted(edges, numbers))
+    codes, present = encode(pa.array(codes))
+    return Partition((name,), [(names[index],) for index in present.to_pylist()], codes)
+
+
+def bin_edges(name: str, numbers: np.ndarray, bins: Bins) -> np.ndarray:
+    """Return increasing inner edges, in the dtype of `numbers` so that a value on an edge equals it."""
+    if isinstance(bins, int) and bins >= 2:
+        known = numbers[np.isfinite(numbers)]
+        cuts = np.quantile(known, np.arange(1, bins) / bins) if len(known) else known
+        digits = next((n for n in range(3, 17) if _rounds_safely(cuts, n, known)), 17)
+        return np.unique(np.array([f"{cut:.{digits}g}" for cut in cuts], dtype=numbers.dtype))
+    edges = np.asarray(bins)
+    if edges.ndim != 1 or edges.dtype.kind not in "iuf" or not len(edges) or not (np.diff(edges) > 0).all():
+        raise ValueError(f"Bins of {name!r} must be a count of at least 2 or increasing edges, got {bins!r}.")
+    return edges.astype(numbers.dtype)
+
+
+def _rounds_safely(cuts: np.ndarray, digits: int, known: np.ndarray) -> bool:
+    """Tell whether short edges, which read well in a name, move at most 1% of the samples to another bin."""
+    short = np.array([f"{cut:.{digits}g}" for cut in cuts], dtype=known.dtype)
+    return all(
+        np.count_nonzero((known <= a) != (known <= b)) <= len(known) / 100
+        for a, b in zip(cuts, short, strict=True)
+    )
+
+
+def bin_names(edges: np.ndarray) -> list[str]:
+    """Return a name such as `(18, 40]` for each bin."""
+    texts = ["-inf", *(np.format_float_positional(edge, trim="-") for edge in edges), "inf"]
+    return [f"({low}, {high}]" for low, high in pairwise(texts)]
+
+
+def cross(partitions: Sequence[Partition]) -> Partition:
+    """Return a slice per combination that occurs."""
+
+    def pair(a: Partition, b: Partition) -> Partition:
+        codes, present = encode(pa.array(a.codes * len(b.values) + b.codes))
+        pairs = (divmod(code, len(b.values)) for code in present.to_pylist())
+        return Partition(a.attributes + b.attributes, [a.values[i] + b.values[j] for i, j in pairs], codes)
+
+    return reduce(pair, partitions)
+
+
+By = Mapping[Any, Any] | Sequence[Partition]
+
+
+def partitions(by: By, count: int, bins: Mapping[str, Bins] | None = None) -> list[Partition]:
+    """Read `by={name: values}`, in which a tuple of names with a tuple of values is a crossing."""
+    if not isinstance(by, Mapping):
+        if not all(isinstance(partition, Partition) for partition in by):
+            raise TypeError(f"`by` must map names to values, as in {{'camera': cameras}}; got {type(by)}.")
+        return list(by)
+    crossings = [
+        dict(zip(name, values, strict=True)) if isinstance(name, tuple) else {name: values}
+        for name, values in by.items()
+    ]
+    known = {name for crossing in crossings for name in crossing}
+    for name in set(bins or ()) - known:
+        raise ValueError(f"`bins` must name an attribute of `by`, got {name!r}. {suggest(name, known)}")
+    result = []
+    for crossing in crossings:
+        parts = [by_value(str(name), values, (bins or {}).get(name)) for name, values in crossing.items()]
+        for part in parts:
+            check_length(f"Attribute {part.attributes[0]!r}", len(part.codes), count)
+        result.append(cross(parts))
+    return result
+
+
+def group_codes(groups: Any, count: int) -> np.ndarray | None:
+    """Return each sample's group as an index. Samples whose group is missing count as one group."""
+    if groups is None:
+        return None
+    column = as_column(groups, "`groups`")
+    check_length("`groups`", len(column), count)
+    return encode(column)[0]
+
+
+def check_length(name: str, length: int, count: int) -> None:
+    """Raise `ValueError` unless something has one value per sample."""
+    if length != count:
+        raise ValueError(f"{name} must have a value for each of the {count} samples, got {length}.")

@@ -1,0 +1,1 @@
+"""Where a perturbation method meets a kind of data."""

@@ -1,0 +1,1 @@
+"""Calling a user's model safely: outputs, gradients, layers and batching."""

@@ -1,0 +1,123 @@
+"""The one way in which every method calls a user's model."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_xai.model.isolation import untouched
+from lightning_xai.model.outputs import Outputs, class_scores, logits_from_probabilities
+from lightning_xai.model.squashing import SquashWatch, are_probabilities
+from lightning_xai.records.names import check_choice
+
+Model = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Classifier:
+    """A function from a batch of inputs to (N, K) logits in at least float32.
+
+    Attributes:
+        call: The user's model or function.
+        module: The module that holds its layers and state, where that is known.
+        outputs: What `call` returns.
+        precision: Makes the context to call it in, such as autocast.
+        extras: Further arguments of `call` with a row per sample, such as an attention mask. One row serves
+            any batch; several rows serve a batch of that many.
+    """
+
+    call: Model
+    module: nn.Module | None = None
+    outputs: Outputs = "logits"
+    precision: Callable[[], AbstractContextManager[Any]] = nullcontext
+    extras: tuple[Any, ...] = ()
+    _observing: list[bool] = field(default_factory=list, repr=False)
+
+    @staticmethod
+    def of(model: Model, outputs: Outputs = "logits") -> "Classifier":
+        """Wrap a module, a bound method or any callable."""
+        if isinstance(model, Classifier):
+            return model
+        check_choice("outputs", outputs, ("logits", "probabilities"))
+        if not callable(model):
+            raise TypeError(
+                f"`model` must be a module or a function, got {type(model).__name__}. "
+                "For a scikit-learn estimator pass its `predict_proba`, with outputs='probabilities'."
+            )
+        owner = getattr(model, "__self__", model)
+        return Classifier(model, owner if isinstance(owner, nn.Module) else None, outputs)
+
+    @property
+    def weight(self) -> Tensor | None:
+        """A float parameter that shows the model's device and dtype."""
+        parameters = () if self.module is None else self.module.parameters()
+        return next((parameter for parameter in parameters if parameter.is_floating_point()), None)
+
+    @contextmanager
+    def observed(self) -> Iterator[None]:
+        """The context for all calls: see `untouched`. Entering it again costs nothing."""
+        with nullcontext() if self._observing else untouched(self.module):
+            self._observing.append(True)
+            try:
+                yield
+            finally:
+                self._observing.pop()
+
+    def place(self, inputs: Any) -> Tensor:
+        """Return a tensor or array as a tensor on the model's device."""
+        try:
+            tensor = inputs.detach() if isinstance(inputs, Tensor) else torch.tensor(inputs.copy())
+        except (AttributeError, TypeError, ValueError) as error:
+            raise TypeError(f"`inputs` must be a numeric tensor or array, got {type(inputs)}.") from error
+        if tensor.ndim < 2 or len(tensor) == 0:
+            raise ValueError(
+                f"`inputs` must be a batch of at least one sample, got shape {tuple(tensor.shape)}. "
+                "For one sample, pass inputs[None]."
+            )
+        return tensor if (weight := self.weight) is None else tensor.to(weight.device)
+
+    def scores(self, inputs: Any) -> Tensor:
+        """Return what the model returns for `inputs`, unwrapped. The model may overwrite `inputs`."""
+        if isinstance(inputs, Tensor) and (weight := self.weight) is not None:
+            inputs = inputs.to(weight.device, weight.dtype if inputs.is_floating_point() else inputs.dtype)
+        extras = [_for_batch(extra, inputs) for extra in self.extras]
+        with self.precision():
+            return class_scores(self.call(inputs, *extras), len(inputs))
+
+    def __call__(self, inputs: Any) -> Tensor:
+        if self.outputs == "logits":
+            return self.scores(inputs)
+        with SquashWatch() as watch:
+            probabilities = self.scores(inputs)
+        exact = watch.logits_behind(probabilities)
+        return logits_from_probabilities(probabilities) if exact is None else exact
+
+    def rows(self, rows: Any) -> "Classifier":
+        """Return the classifier for some rows of the batch that `extras` belong to."""
+        if not self.extras or len(self.extras[0]) == 1:
+            return self
+        return replace(self, extras=tuple(take(extra, rows) for extra in self.extras))
+
+    def detect_outputs(self, inputs: Tensor) -> "Classifier":
+        """Return a classifier that gives logits even if the model returns probabilities."""
+        few = self.rows(slice(2))
+        if are_probabilities(few.scores(inputs[:2].clone()), lambda: few.scores(inputs[:2].clone())):
+            return replace(self, outputs="probabilities")
+        return self
+
+
+def take(batch: Any, rows: Any) -> Any:
+    """Return a copy of some rows (a slice or indices) of a tensor, an array, a DataFrame or a list."""
+    if isinstance(batch, Tensor):
+        return batch[rows].clone()
+    if hasattr(batch, "copy") and hasattr(batch, "shape"):
+        return getattr(batch, "iloc", batch)[rows].copy()
+    return list(batch[rows]) if isinstance(rows, slice) else [batch[row] for row in rows]
+
+
+def _for_batch(extra: Any, inputs: Any) -> Any:
+    extra = take(extra, [0] * len(inputs) if len(extra) == 1 else slice(None))
+    return extra.to(inputs.device) if isinstance(extra, Tensor) and isinstance(inputs, Tensor) else extra

@@ -1,0 +1,89 @@
+"""Gradients that reach through frozen parts of a model and never touch a parameter's `.grad`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from lightning_xai.model.classifier import Classifier
+from lightning_xai.model.outputs import widen
+
+_RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+
+
+class _ThroughFrozenParts(TorchFunctionMode):
+    """Keeps the graph alive inside the model's own `no_grad` blocks, and optionally past `detach()`."""
+
+    def __init__(self, past_detach: bool) -> None:
+        super().__init__()
+        self._past_detach = past_detach
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if self._past_detach and func in (Tensor.detach, torch.detach) and _in_graph(args):
+            func = Tensor.clone
+        if func in _RECURRENT:  # cuDNN refuses to differentiate these in eval mode
+            with torch.backends.cudnn.flags(enabled=False), torch.enable_grad():
+                return func(*args, **kwargs)
+        if torch.is_grad_enabled() or func is Tensor.numpy or not _in_graph([*args, *kwargs.values()]):
+            return func(*args, **kwargs)
+        with torch.enable_grad():
+            return func(*args, **kwargs)
+
+
+def _in_graph(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(_in_graph, value))
+    return isinstance(value, Tensor) and value.requires_grad and not isinstance(value, nn.Parameter)
+
+
+def differentiate(
+    forward: Callable[[], tuple[Tensor, Sequence[Tensor]]], every_source: bool = True
+) -> Sequence[Tensor | None]:
+    """Return the gradients of a sum of scores.
+
+    Args:
+        forward: Runs the model; returns the scores and the tensors to differentiate by. It runs a second
+            time if `detach()` cuts those off from the scores.
+        every_source: Whether one tensor that is cut off is enough for the second run, or all must be.
+
+    Returns:
+        A gradient per tensor; None where the scores do not depend on it.
+    """
+    gradients: Sequence[Tensor | None] = ()
+    for past_detach in (False, True):
+        with torch.enable_grad():
+            with _ThroughFrozenParts(past_detach):
+                scores, sources = forward()
+            gradients = [None] * len(sources)
+            if scores.requires_grad and sources:
+                gradients = torch.autograd.grad(scores.sum(), sources, allow_unused=True)
+        if (all if every_source else any)(gradient is not None for gradient in gradients):
+            break
+    return gradients
+
+
+def input_gradient(
+    model: Classifier, inputs: Tensor, objective: Callable[[Tensor], Tensor]
+) -> tuple[Tensor, Tensor]:
+    """Return the logits of a batch, and the gradient of `objective(logits)` by the inputs."""
+    source = widen(inputs).clone().requires_grad_()
+    logits = torch.empty(0)
+
+    def forward() -> tuple[Tensor, list[Tensor]]:
+        nonlocal logits
+        logits = model(source.clone())
+        return objective(logits), [source]
+
+    (gradient,) = differentiate(forward)
+    if gradient is None:
+        raise ValueError(
+            "The model's output has no gradient by its inputs. It leaves torch on the way (through NumPy, "
+            "`.data`, an integer cast or inference mode). Pass a differentiable function "
+            "(in a Trainer: Recorder(forward=...)), or use occlusion, which needs no gradient."
+        )
+    return logits.detach(), gradient

@@ -1,0 +1,94 @@
+"""Contexts that leave the user's model and random state as they were."""
+
+import random
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+
+def _generators() -> list[torch.Generator]:
+    on_gpu = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+    return [torch.default_generator, *on_gpu]
+
+
+class RandomState:
+    """A snapshot of the global generators of torch, NumPy and Python."""
+
+    def __init__(self) -> None:
+        self._torch = [(generator, generator.get_state()) for generator in _generators()]
+        self._numpy: Any = np.random.get_state()
+        self._python = random.getstate()
+
+    def restore(self) -> None:
+        """Put every generator back."""
+        for generator, state in self._torch:
+            generator.set_state(state)
+        np.random.set_state(self._numpy)
+        random.setstate(self._python)
+
+    def was_used(self) -> bool:
+        """Tell whether anything has drawn from a generator since the snapshot."""
+        numpy: Any = np.random.get_state()
+        return (
+            any(not torch.equal(generator.get_state(), state) for generator, state in self._torch)
+            or not np.array_equal(numpy[1], self._numpy[1])
+            or numpy[2:] != self._numpy[2:]
+            or random.getstate() != self._python
+        )
+
+
+@contextmanager
+def private_randomness() -> Iterator[None]:
+    """Undo whatever the block does to the global generators."""
+    state = RandomState()
+    try:
+        yield
+    finally:
+        state.restore()
+
+
+def reseed(seed: int) -> None:
+    """Seed the global generators, for users' code that draws from them. Only inside `private_randomness`."""
+    for generator in _generators():
+        generator.manual_seed(seed % 2**63)
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
+
+
+@contextmanager
+def untouched(model: nn.Module | None) -> Iterator[None]:
+    """Run the block eagerly, in eval mode and without gradients, and leave no trace on the model.
+
+    Inference mode is switched off, because a tensor that the model caches under it would break a later
+    training step. Buffers are swapped for copies, because quantisation observers update theirs in eval mode.
+    """
+    modules = [] if model is None else list(model.modules())
+    modes = [module.training for module in modules]
+    buffers = [(m, name, b) for m in modules for name, b in m._buffers.items() if type(b) is Tensor]
+    compiled = "torch._dynamo" in sys.modules
+    with (
+        private_randomness(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.compiler.set_stance("force_eager") if compiled else nullcontext(),
+    ):
+        try:
+            for module in modules:
+                if module.training:
+                    module.training = False  # eval() would run overrides that, like LoRA's, change weights
+            for module, name, buffer in buffers:
+                module._buffers[name] = buffer.clone()
+            yield
+        finally:
+            for module, mode in zip(modules, modes, strict=True):
+                if module.training != mode:
+                    module.training = mode
+            for module, name, buffer in buffers:
+                # A cache that grew stays, to agree with the attribute in which the module notes its size.
+                if getattr(module._buffers[name], "shape", buffer.shape) == buffer.shape:
+                    module._buffers[name] = buffer

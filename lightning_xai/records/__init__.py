@@ -1,0 +1,1 @@
+"""The ledger, the report and the stored run. Nothing here imports torch."""

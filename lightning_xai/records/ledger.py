@@ -1,0 +1,103 @@
+"""The ledger: one row per sample of one pass."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from lightning_xai.records.columns import concatenate, positions_in, repeated, to_numpy
+
+CORE_COLUMNS = ("id", "label", "prediction", "confidence", "loss", "group")
+_BATCHES_PER_CHUNK = 64
+
+
+class LedgerBuilder:
+    """Collects rows batch by batch, in memory that does not depend on the batch size."""
+
+    def __init__(self) -> None:
+        self._chunks: dict[str, list[pa.Array]] = defaultdict(list)
+        self._batches = 0
+
+    def append(self, columns: Mapping[str, Any]) -> None:
+        """Add a batch. A matrix becomes a column of fixed-size lists."""
+        self._batches += 1
+        for name, values in columns.items():
+            chunks = self._chunks[name]
+            chunks.append(values if isinstance(values, pa.Array) else _as_arrow(np.array(to_numpy(values))))
+            if self._batches % _BATCHES_PER_CHUNK == 0:
+                chunks[-_BATCHES_PER_CHUNK:] = [concatenate(chunks[-_BATCHES_PER_CHUNK:])]
+
+    def build(self) -> pa.Table:
+        """Return the rows so far."""
+        return pa.table({name: concatenate(chunks) for name, chunks in self._chunks.items()})
+
+
+def _as_arrow(values: np.ndarray) -> pa.Array:
+    if values.ndim == 1:
+        return pa.array(values)
+    return pa.FixedSizeListArray.from_arrays(pa.array(values.reshape(-1)), values.shape[1])
+
+
+def stack(parts: Sequence[pa.Table]) -> pa.Table:
+    """Join the ledgers of several ranks."""
+    return pa.table({name: concatenate([column(p, name) for p in parts]) for name in parts[0].column_names})
+
+
+def column(ledger: pa.Table, name: str) -> pa.Array:
+    """Return a column as one Arrow array."""
+    return ledger[name].combine_chunks()
+
+
+def values(ledger: pa.Table, name: str) -> np.ndarray:
+    """Return a column as a NumPy array; a column of fixed-size lists gives a matrix."""
+    array = column(ledger, name)
+    if pa.types.is_fixed_size_list(array.type):
+        return np.asarray(array.flatten()).reshape(len(array), -1)
+    return np.asarray(array)
+
+
+def correct(ledger: pa.Table) -> np.ndarray:
+    """Return which samples were predicted right."""
+    return np.asarray(values(ledger, "prediction") == values(ledger, "label"))
+
+
+def groups(ledger: pa.Table) -> pa.Array | None:
+    """Return the samples' groups, where the pass had any."""
+    return column(ledger, "group") if "group" in ledger.column_names else None
+
+
+class SampleMismatch(ValueError):
+    """Two sets of predictions that were to be paired are not about the same samples."""
+
+
+def match_ids(ids: pa.Array, others: pa.Array, other_name: str) -> np.ndarray:
+    """Return the order of `others` that lines it up with `ids`; both must hold the same ids, once each."""
+    for side in (ids, others):
+        if twice := repeated(side):
+            raise SampleMismatch(f"Ids must be unique to pair samples, but {twice[0]!r} occurs twice.")
+    order = positions_in(ids, others)
+    lone = ids.filter(order < 0) if (order < 0).any() else others.filter(positions_in(others, ids) < 0)
+    if len(lone):
+        shared = int((order >= 0).sum())
+        raise SampleMismatch(
+            f"The samples do not match those of {other_name}: {len(ids) - shared} of {len(ids)} ids are only "
+            f"here and {len(others) - shared} of {len(others)} only there, such as {lone[0].as_py()!r}. "
+            "Evaluate the same samples on both sides. If the loader shuffles or streams, name them with "
+            "Recorder(ids=...), and do not combine shuffling with limit_val_batches."
+        )
+    return order
+
+
+def align(ledger: pa.Table, other: pa.Table, other_name: str) -> pa.Table:
+    """Return `other` in the row order of `ledger`, having checked that ids and labels agree."""
+    other = other.take(match_ids(column(ledger, "id"), column(other, "id"), other_name))
+    differing = np.flatnonzero(values(ledger, "label") != values(other, "label"))
+    if len(differing):
+        raise SampleMismatch(
+            f"The samples do not match those of {other_name}: {len(differing)} ids have another label there, "
+            f"such as {ledger['id'][differing[0]].as_py()!r}. Evaluate the same data on both sides, and name "
+            "the samples with Recorder(ids=...) if their order can change."
+        )
+    return other

@@ -1,0 +1,87 @@
+"""What a callback has to say about a pass, as plain data."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+
+
+@dataclass(frozen=True)
+class Table:
+    """Rows in the order to show them. Columns `x_low` and `x_high` are the interval of column `x`."""
+
+    caption: str
+    rows: pa.Table
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A picture (uint8, height x width x 3) or none, with lines of text."""
+
+    picture: np.ndarray | None
+    lines: Sequence[str] = ()
+    tone: Literal["plain", "right", "wrong"] = "plain"
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """A grid of captioned pictures: a gallery, or a filmstrip with a heading per column."""
+
+    title: str
+    note: str
+    rows: Sequence[Sequence[Tile]]
+    headings: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Curves:
+    """Lines of shares between 0 and 1 over a common x axis."""
+
+    title: str
+    x_label: str
+    y_label: str
+    x: Sequence[float]
+    lines: Mapping[str, Sequence[float]]
+    x_ticks: Sequence[str] | None = None
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Cells shaded by a share between 0 and 1, each with a text."""
+
+    title: str
+    row_label: str
+    column_label: str
+    rows: Sequence[str]
+    columns: Sequence[str]
+    shades: np.ndarray
+    texts: Sequence[Sequence[str]]
+
+
+Figure = Sheet | Curves | Matrix
+
+
+@dataclass
+class Report:
+    """Scalars, tables, figures and arrays, by name.
+
+    Attributes:
+        scalars: Numbers to log, monitor or gate on.
+        tables: Shown as Markdown, stored as Parquet.
+        figures: Drawn for TensorBoard or as files.
+        arrays: Stored exactly, such as maps and adversarial inputs.
+        ledgers: The ledger of each stage, in the report that `evaluate` returns.
+    """
+
+    scalars: dict[str, float] = field(default_factory=dict)
+    tables: dict[str, Table] = field(default_factory=dict, repr=False)
+    figures: dict[str, Figure] = field(default_factory=dict, repr=False)
+    arrays: dict[str, np.ndarray] = field(default_factory=dict, repr=False)
+    ledgers: dict[str, pa.Table] = field(default_factory=dict, repr=False)
+
+    def include(self, other: "Report", prefix: str = "") -> None:
+        """Add all of `other`, with `prefix` before each name."""
+        for part, mine in vars(self).items():
+            mine.update({prefix + name: value for name, value in getattr(other, part).items()})

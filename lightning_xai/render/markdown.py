@@ -1,0 +1,45 @@
+"""Tables as Markdown in which users' text stays text."""
+
+import math
+import re
+from typing import Any
+
+from lightning_xai.records.names import MISSING
+from lightning_xai.records.report import Table
+
+MOST_ROWS = 100
+_SPECIAL = re.compile(r"[\\`*\[\]<>&|#~!]|(?<![^\W_])_|_(?![^\W_])|^\s|\s$|(?<= ) |[\x00-\x1f]")
+
+
+def escape(text: str) -> str:
+    """Return Markdown that shows exactly `text`, also inside a table cell."""
+    return _SPECIAL.sub(lambda match: "<br>" if match[0] == "\n" else f"&#{ord(match[0])};", text)
+
+
+def _cell(name: str, row: dict[str, Any], is_figure: bool) -> str:
+    value = row[name]
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return "undefined" if is_figure else MISSING
+    if isinstance(value, bool):
+        return "yes" if value else ""
+    if not is_figure:
+        return escape(str(value))
+    if name == "p_value":
+        return "&#60; 0.0001" if value < 0.0001 else f"{value:.4f}"
+    text = f"{round(value, 3) + 0:.3f}"
+    low, high = row.get(f"{name}_low"), row.get(f"{name}_high")
+    return text if low is None or math.isnan(low) else f"{text} ({low:.3f} to {high:.3f})"
+
+
+def to_markdown(table: Table) -> str:
+    """Return the caption and the first rows, with each interval beside its figure."""
+    names = table.rows.column_names
+    ends = {f"{name}_{end}" for name in names for end in ("low", "high")}
+    shown = {name: str(table.rows[name].type) in ("float", "double") for name in names if name not in ends}
+    cells = [[escape(name.replace("_", " ")) for name in shown], ["---"] * len(shown)]
+    for row in table.rows.slice(0, MOST_ROWS).to_pylist():
+        cells.append([_cell(name, row, is_figure) for name, is_figure in shown.items()])
+    body = "\n".join(f"| {' | '.join(line)} |" for line in cells) if len(table.rows) else "None."
+    more = len(table.rows) - MOST_ROWS
+    rest = f"\n\n{more:,} more rows are in the stored run." if more > 0 else ""
+    return f"{escape(table.caption)}\n\n{body}{rest}\n"

@@ -1,0 +1,59 @@
+"""Where pictures and tables go: TensorBoard, or files."""
+
+import io
+from dataclasses import dataclass, field
+from typing import Any
+
+from PIL import Image
+from tensorboard.compat.proto.summary_pb2 import Summary
+
+from lightning_xai.records.names import file_name
+from lightning_xai.records.report import Curves, Figure, Report, Sheet
+from lightning_xai.records.run import write_file
+from lightning_xai.render.markdown import to_markdown
+from lightning_xai.render.plots import draw_curves, draw_matrix
+from lightning_xai.render.sheets import draw_sheet
+
+
+def draw(figure: Figure) -> Image.Image:
+    """Return any figure of a report as an image."""
+    if isinstance(figure, Sheet):
+        return draw_sheet(figure)
+    return draw_curves(figure) if isinstance(figure, Curves) else draw_matrix(figure)
+
+
+@dataclass
+class Pages:
+    """Figures as PNG and tables as Markdown, by tag."""
+
+    pictures: dict[str, Summary.Image] = field(default_factory=dict)
+    texts: dict[str, str] = field(default_factory=dict)
+
+    def add(self, report: Report, prefix: str = "") -> None:
+        """Render all of a report."""
+        for name, table in report.tables.items():
+            self.texts[prefix + name] = to_markdown(table)
+        for name, figure in report.figures.items():
+            image, encoded = draw(figure), io.BytesIO()
+            image.save(encoded, "PNG", compress_level=2)
+            self.pictures[prefix + name] = Summary.Image(
+                height=image.height, width=image.width, colorspace=3, encoded_image_string=encoded.getvalue()
+            )
+
+    def to_tensorboard(self, writer: Any, step: int) -> None:
+        """Write to a `SummaryWriter`."""
+        for tag, picture in self.pictures.items():
+            # add_image would want raw pixels, and encode them again at a slower setting.
+            writer._get_file_writer().add_summary(
+                Summary(value=[Summary.Value(tag=tag, image=picture)]), step
+            )
+        for tag, text in self.texts.items():
+            writer.add_text(tag, text, step)
+        writer.flush()
+
+    def to_files(self, folder: str) -> None:
+        """Write a file per picture and table."""
+        for tag, picture in self.pictures.items():
+            write_file(f"{folder}/{file_name(tag)}.png", picture.encoded_image_string)
+        for tag, text in self.texts.items():
+            write_file(f"{folder}/{file_name(tag)}.md", text.encode())
