@@ -143,7 +143,7 @@ class Observer(XAICallback):
 def observers_of(trainer: Trainer) -> list[Observer]:
     """Return the Trainer's observers, in an order that does not depend on the user's."""
     found = [callback for callback in trainer.callbacks if isinstance(callback, Observer)]  # type: ignore[attr-defined]
-    return sorted(found, key=lambda observer: observer.name)
+    return sorted(found, key=lambda observer: (observer.uses_probes, observer.calls_model, observer.name))
 
 
 def evenly_spaced(entries: list[Any], most: int) -> list[Any]:

@@ -208,10 +208,12 @@ class Explainer(Observer):
             ]
         ]
         areas = ", ".join(
-            f"{name} covers {np.mean([float(p.regions[name].float().mean()) for p in current.probes]):.1%}"
+            f"{name} is {np.mean([float(p.regions[name].float().mean()) for p in current.probes]):.1%}"
             for name in shares
         )
         caption = f"Mean share of the {self.title(current)} map inside each region ({areas} of the input)."
+        within = ", ".join(f"{mean_of_defined(values):.0%} in {name}" for name, values in shares.items())
+        report.findings["regions"] = f"{self.title(current).partition(' at ')[0]} puts {within} ({areas})."
         report.tables["regions"] = Table(caption, pa.Table.from_pylist(rows))
 
     def _probe_table(self, current: Pass, now: Frame, moves: Mapping[str, Mapping[str, float]]) -> Table:
@@ -245,7 +247,7 @@ class Explainer(Observer):
         title = self.title(current)
         whose = "the true class" if self.target is None else f"class {current.class_name(self.target)}"
         key = "Red speaks for it, blue against." if self.signed else "Bright matters most."
-        note = f"Maps of {whose}. {key} Under each: the prediction, and the probability of {whose}."
+        note = f"Maps and probability of {whose}; → is the prediction. {key}"
         report.figures["filmstrip"] = filmstrip(
             current, f"{title} over the epochs", note, current.probes[:MOST_ROWS], frames, self.signed
         )

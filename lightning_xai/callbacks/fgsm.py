@@ -137,6 +137,9 @@ class FGSM(Observer):
         caption = (
             f"Share of {len(rows)} samples that are right before and after FGSM. Stronger attacks exist."
         )
+        report.findings["accuracy"] = (
+            f"Under FGSM at {_title(self.epsilons[-1])}, {hardest.mean():.1%} stay right."
+        )
         report.tables["by_epsilon"] = Table(caption, pa.Table.from_pylist(lines))
         report.figures["curve"] = Curves(
             f"Accuracy under FGSM, epoch {current.epoch}",

@@ -1,6 +1,7 @@
 """Filmstrips: a row per probe; the input, and then its map in successive passes."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from lightning_xai.callbacks.engine.passes import Pass
 from lightning_xai.callbacks.engine.samples import Sample
@@ -26,7 +27,11 @@ def filmstrip(
     rows = []
     for probe in probes:
         base = picture(probe.inputs, current.space)
-        row = [Tile(outlined(base, probe.regions.values()), identity_lines(current, probe))]
+        moved = [] if drifts is None else [f"drift {drifts[str(probe.id)]:.3f}"]
+        row = [
+            Tile(None, [*identity_lines(current, probe), *moved]),
+            Tile(outlined(base, probe.regions.values())),
+        ]
         for frame in frames:
             found = frame.find(str(probe.id), probe.label)
             if found is None:
@@ -36,8 +41,8 @@ def filmstrip(
                 current, overlay(base, found.values, signed), found.label, found.prediction, found.score
             )
             empty = bool(is_empty(found.values[None]))
-            row.append(Tile(tile.picture, [tile.lines[0], "empty map"], tile.tone) if empty else tile)
-        rows.append(row if drifts is None else [*row, Tile(None, [f"drift {drifts[str(probe.id)]:.3f}"])])
+            row.append(replace(tile, badge=f"{tile.badge} empty") if empty else tile)
+        rows.append(row)
     if regions := current.recorder.reader.regions:
         note += f" Outlined: {', '.join(regions)}."
-    return Sheet(title, note, rows, ["input", *(f"epoch {frame.epoch}" for frame in frames)])
+    return Sheet(title, note, rows, ["", "input", *(f"epoch {frame.epoch}" for frame in frames)])

@@ -1,6 +1,8 @@
 """Kept samples as captioned tiles and as tables."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -19,11 +21,9 @@ def said(
     current: Pass, shown: np.ndarray, label: int, prediction: int, confidence: float | None = None
 ) -> Tile:
     """Return a picture with a prediction under it, coloured by whether that is right."""
-    lines = [
-        f"→ {current.class_name(prediction)}",
-        *([] if confidence is None else [f"p = {confidence:.2f}"]),
-    ]
-    return Tile(shown, lines, "right" if prediction == label else "wrong")
+    tone: Any = "right" if prediction == label else "wrong"
+    badge = "" if confidence is None else f"{confidence:.2f}"
+    return Tile(shown, [f"→ {current.class_name(prediction)}"], tone, badge)
 
 
 def identity_lines(current: Pass, sample: Sample) -> list[str]:
@@ -48,7 +48,7 @@ def gallery(current: Pass, samples: Sequence[Sample], name: str, title: str, rul
         tile = said(
             current, picture(sample.inputs, current.space), sample.label, sample.prediction, sample.confidence
         )
-        tiles.append(Tile(tile.picture, [*identity_lines(current, sample), *tile.lines], tile.tone))
+        tiles.append(replace(tile, lines=[*identity_lines(current, sample), *tile.lines]))
     rows = [tiles[row] for row in chunks(len(tiles), _COLUMNS)]
     return Report(
         figures={name: Sheet(f"{title}, epoch {current.epoch}", rule if rows else "There are none.", rows)}

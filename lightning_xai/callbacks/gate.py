@@ -10,7 +10,7 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_xai.callbacks.base import Observer, XAICallback, observers_of
 from lightning_xai.callbacks.engine.conductor import name_loaders
-from lightning_xai.callbacks.engine.publishing import run_folder
+from lightning_xai.callbacks.engine.publishing import logged_step, run_folder
 from lightning_xai.callbacks.engine.ranks import on_first_rank
 from lightning_xai.callbacks.metric_sources import OurScalar, UsersScalar, Value, find_source
 from lightning_xai.callbacks.recorder import Recorder, install_recorder
@@ -74,7 +74,7 @@ class Gate(XAICallback):
         self._source: OurScalar | UsersScalar | None = None
         self._baseline_value: float | None = None
         self._minimums: tuple[Any, Any] | None = None
-        self._folder = ""
+        self._folder, self._step = "", 0
         # Within one call of the Trainer: whether it saw a pass, got a value, and stopped the run; and whether
         # the verdict of an earlier call stands if this one gives no value.
         self._saw_pass = self._has_value = self._stopped = self._rests = False
@@ -139,6 +139,7 @@ class Gate(XAICallback):
             self._source.check_stages(list(name_loaders("test" if trainer.testing else "val", loaders)))
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._step = logged_step(trainer)
         if self._source is None:
             return
         values, early = self._source.fresh(), self._fitting and trainer.current_epoch < self.after_epoch
@@ -222,7 +223,7 @@ class Gate(XAICallback):
         def write() -> None:
             write_verdicts(self._folder, [gate.verdict for gate in gates], finished=len(due) == len(gates))
             if due:
-                show_verdicts(trainer, self._folder, due, stage)
+                show_verdicts(trainer, self._folder, due, stage, max(gate._step for gate in gates))
 
         on_first_rank(trainer, write)
         raise_if_broken(due, self._folder)

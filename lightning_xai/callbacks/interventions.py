@@ -141,6 +141,10 @@ class Interventions(Observer):
             f"Accuracy is {ledger.correct(rows).mean():.3f} on the {len(rows)} unchanged samples. The most "
             "damaging condition comes first. Score change is that of the true class's probability."
         )
+        report.findings["worst"] = (
+            f"The most damaging condition is {lines[0]['condition']}: accuracy {lines[0]['accuracy']:.1%}, "
+            f"and {lines[0]['flip_rate']:.0%} of the predictions flip."
+        )
         report.tables["table"] = Table(caption, pa.Table.from_pylist(lines))
         self._add_matrices(report, current, labels)
         if current.has_pictures:
@@ -175,7 +179,7 @@ class Interventions(Observer):
                 known = dict(zip(earlier.column(0).to_pylist(), earlier.column(1).to_pylist(), strict=True))
                 epochs.append((str(stored.epoch), [known.get(name, math.nan) for name in names]))
         title = f"Accuracy under each condition, epoch {current.epoch}"
-        report.figures["condition_matrix"] = _matrix(title, "model", names, models)
+        report.figures["condition_matrix"] = _matrix(title, "", names, models)
         report.figures["condition_matrix_by_epoch"] = _matrix(
             "Accuracy under each condition, by epoch", "epoch", names, [*epochs, (str(current.epoch), now)]
         )

@@ -120,6 +120,7 @@ class Recorder(Observer):
                 "nan_rate": float(np.mean(ledger.values(current.ledger, "prediction") == NO_PREDICTION)),
             }
         )
+        report.findings["accuracy"] = f"Accuracy is {report.scalars['accuracy']:.1%} on {count:,} samples."
         for name, title, rule in (
             ("confident_errors", "Most confident errors", f"The highest confidence among {errors} errors."),
             ("random_wrong", "Random errors", f"Drawn with seed {self.seed} from {errors} errors."),

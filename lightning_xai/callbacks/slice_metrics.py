@@ -98,6 +98,10 @@ class SliceMetrics(Observer):
         report.tables["table"] = Table(
             f"{report.tables['table'].caption} {level}", report.tables["table"].rows
         )
+        if worst := worst_slice(table):
+            report.findings["worst"] = (
+                f"The worst slice is {worst['slice']}: {worst['accuracy']:.1%} of {worst['count']:,}."
+            )
         report.tables["classes"] = Table(f"Each class within each slice. {level}", _by_class(table))
         report.figures["confusion"] = _confusion(predictions, labels, current)
         return report
@@ -118,7 +122,7 @@ def slice_report(table: pa.Table, figures: Iterable[str], overall: float) -> Rep
             f"against {overall:.3f} overall. Small slices are marked, and come last."
         )
     ordered = table.sort_by([("small", "ascending"), ("accuracy", "ascending")]).drop_columns("key")
-    return Report(scalars, {"table": Table(caption, ordered)})
+    return Report(scalars, tables={"table": Table(caption, ordered)})
 
 
 def shared_slicer(trainer: Trainer, own: Slicer | None) -> Slicer:

@@ -8,7 +8,7 @@ import pyarrow as pa
 from lightning.pytorch import Trainer
 
 from lightning_xai.callbacks.engine.publishing import show
-from lightning_xai.records.report import Report, Table
+from lightning_xai.records.report import Report, Table, Tile
 from lightning_xai.records.run import json_number, write_json
 from lightning_xai.render.writers import Pages
 
@@ -66,7 +66,7 @@ def write_verdicts(folder: str, verdicts: Sequence[Verdict], finished: bool) -> 
     write_json(f"{folder}/verdict.json", {"passed": passed, "finished": finished, "gates": gates})
 
 
-def show_verdicts(trainer: Trainer, folder: str, verdicts: Sequence[Verdict], stage: str) -> None:
+def show_verdicts(trainer: Trainer, folder: str, verdicts: Sequence[Verdict], stage: str, step: int) -> None:
     """Put the verdicts beside the other tables, the broken ones first."""
     ordered = sorted(verdicts, key=lambda verdict: verdict.passed)
     rows = {
@@ -76,7 +76,12 @@ def show_verdicts(trainer: Trainer, folder: str, verdicts: Sequence[Verdict], st
     pages = Pages()
     caption = f"{rows['verdict'].count('passed')} of {len(ordered)} gates passed."
     pages.add(Report(tables={f"gate/{stage}/verdict": Table(caption, pa.table(rows))}))
-    show(trainer, pages, folder)
+    lines = [
+        Tile(None, [f"{'Passed' if v.passed else 'FAILED'}: {v.reason}"], "right" if v.passed else "wrong")
+        for v in ordered
+    ]
+    pages.add_overview(f"{stage}/gates", caption, lines)
+    show(trainer, pages, folder, step)
 
 
 def raise_if_broken(verdicts: Sequence[Verdict], folder: str | None = None) -> None:

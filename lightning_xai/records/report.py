@@ -18,11 +18,12 @@ class Table:
 
 @dataclass(frozen=True)
 class Tile:
-    """A picture (uint8, height x width x 3) or none, with lines of text."""
+    """A picture (uint8, height x width x 3) or none, with lines of text under it and a badge on it."""
 
     picture: np.ndarray | None
     lines: Sequence[str] = ()
     tone: Literal["plain", "right", "wrong"] = "plain"
+    badge: str = ""
 
 
 @dataclass(frozen=True)
@@ -65,10 +66,11 @@ Figure = Sheet | Curves | Matrix
 
 @dataclass
 class Report:
-    """Scalars, tables, figures and arrays, by name.
+    """Scalars, findings, tables, figures and arrays, by name.
 
     Attributes:
         scalars: Numbers to log, monitor or gate on.
+        findings: One plain sentence per callback and stage, for the overview.
         tables: Shown as Markdown, stored as Parquet.
         figures: Drawn for TensorBoard or as files.
         arrays: Stored exactly, such as maps and adversarial inputs.
@@ -76,6 +78,7 @@ class Report:
     """
 
     scalars: dict[str, float] = field(default_factory=dict)
+    findings: dict[str, str] = field(default_factory=dict, repr=False)
     tables: dict[str, Table] = field(default_factory=dict, repr=False)
     figures: dict[str, Figure] = field(default_factory=dict, repr=False)
     arrays: dict[str, np.ndarray] = field(default_factory=dict, repr=False)

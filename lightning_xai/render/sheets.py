@@ -1,6 +1,7 @@
 """Galleries and filmstrips. TensorBoard has no captions, so they are drawn in."""
 
 import textwrap
+from dataclasses import replace
 
 from PIL import Image
 
@@ -11,16 +12,19 @@ from lightning_xai.render.pictures import SIDE
 _TONES = {"plain": (30, 30, 30), "right": (0, 110, 50), "wrong": (200, 20, 20)}
 _GREY = (95, 95, 95)
 _GAP, _TEXT, _LINE, _TITLE = 8, 16, 20, 22
-_LEAST_WIDTH = 680
+_LEAST_WIDTH, _PROSE, _PROSE_WIDTH = 680, 25, 50
 
 
 def draw_sheet(sheet: Sheet) -> Image.Image:
-    """Draw the title, the note, the headings and the grid."""
+    """Draw the title, the note, the headings and the grid. A single column of text is set larger."""
     columns = max(map(len, sheet.rows), default=1)
     width = max(columns * (SIDE + _GAP) + _GAP, _LEAST_WIDTH)
     pitch = (width - _GAP) // columns
     note = textwrap.wrap(sheet.note, width // 9)
-    heights = [max(map(_height, row)) + _GAP for row in sheet.rows]
+    prose = all(len(row) == 1 and row[0].picture is None for row in sheet.rows)
+    rows = [[_wrapped(row[0])] for row in sheet.rows] if prose else sheet.rows
+    size, line_height = (_PROSE, _PROSE + 6) if prose else (_TEXT, _LINE)
+    heights = [max(_height(tile, line_height) for tile in row) + _GAP for row in rows]
     top = 2 * _GAP + _TITLE + 6 + _LINE * (len(note) + bool(sheet.headings))
     canvas = Image.new("RGB", (width, top + sum(heights)), "white")
 
@@ -32,17 +36,33 @@ def draw_sheet(sheet: Sheet) -> Image.Image:
         write(line, _GAP, _GAP + _TITLE + 4 + index * _LINE, width - 2 * _GAP, _GREY)
     for index, heading in enumerate(sheet.headings):
         write(heading, _GAP + index * pitch, top - _LINE - 2, pitch - _GAP, _TONES["plain"])
-    for row, height in zip(sheet.rows, heights, strict=True):
+    for row, height in zip(rows, heights, strict=True):
         for index, tile in enumerate(row):
             x, y = _GAP + index * pitch, top
             if tile.picture is not None:
                 canvas.paste(Image.fromarray(tile.picture), (x, y))
                 y += len(tile.picture)
             for number, line in enumerate(tile.lines):
-                write(line, x, y + number * _LINE, pitch - _GAP, _TONES[tile.tone])
+                write(line, x, y + number * line_height, pitch - _GAP, _TONES[tile.tone], size)
+            if tile.badge:
+                _draw_badge(canvas, tile, x, y)
         top += height
     return canvas
 
 
-def _height(tile: Tile) -> int:
-    return (0 if tile.picture is None else len(tile.picture)) + _LINE * len(tile.lines)
+def _draw_badge(canvas: Image.Image, tile: Tile, x: int, y: int) -> None:
+    """Put the badge at the end of the last line, or on the picture above `y` if that line is too long."""
+    badge = lettering(tile.badge, _TEXT, SIDE)
+    x += SIDE - badge.width
+    fits = lettering(tile.lines[-1], _TEXT, SIDE).width + _GAP + badge.width <= SIDE
+    y += (len(tile.lines) - 1) * _LINE if fits else -badge.height
+    canvas.paste((255, 255, 255), (x - 2, y, x + badge.width, y + badge.height))
+    canvas.paste(_TONES[tile.tone], (x, y), badge)
+
+
+def _wrapped(tile: Tile) -> Tile:
+    return replace(tile, lines=[part for line in tile.lines for part in textwrap.wrap(line, _PROSE_WIDTH)])
+
+
+def _height(tile: Tile, line_height: int) -> int:
+    return (0 if tile.picture is None else len(tile.picture)) + line_height * len(tile.lines)

@@ -1,6 +1,7 @@
 """Where pictures and tables go: TensorBoard, or files."""
 
 import io
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,7 +9,7 @@ from PIL import Image
 from tensorboard.compat.proto.summary_pb2 import Summary
 
 from lightning_xai.records.names import file_name
-from lightning_xai.records.report import Curves, Figure, Report, Sheet
+from lightning_xai.records.report import Curves, Figure, Report, Sheet, Tile
 from lightning_xai.records.run import write_file
 from lightning_xai.render.markdown import to_markdown
 from lightning_xai.render.plots import draw_curves, draw_matrix
@@ -39,6 +40,10 @@ class Pages:
             self.pictures[prefix + name] = Summary.Image(
                 height=image.height, width=image.width, colorspace=3, encoded_image_string=encoded.getvalue()
             )
+
+    def add_overview(self, name: str, title: str, lines: Sequence[Tile]) -> None:
+        """Render sentences into the group that TensorBoard, which sorts by name, opens first."""
+        self.add(Report(figures={f"0_overview/{name}": Sheet(title, "", [[line] for line in lines])}))
 
     def to_tensorboard(self, writer: Any, step: int) -> None:
         """Write to a `SummaryWriter`."""

@@ -29,7 +29,7 @@ from lightning_xai.model.isolation import private_randomness
 from lightning_xai.model.listener import Listener
 from lightning_xai.records.ledger import CORE_COLUMNS, SampleMismatch
 from lightning_xai.records.names import escape
-from lightning_xai.records.report import Report
+from lightning_xai.records.report import Report, Tile
 from lightning_xai.records.run import StoredPass, commit_pass, new_pass, write_pass
 from lightning_xai.render.writers import Pages
 
@@ -157,6 +157,8 @@ class Conductor:
         reported = [observer.name for observer in self._working(recording)]
         if not current.rehearsal:
             with self._timed(self._recorder, recording), self._on_disk():
+                findings = [Tile(None, [line]) for line in report.findings.values()]
+                pages.add_overview(f"{current.stage}/findings", f"Findings, epoch {current.epoch}", findings)
                 location = new_pass(self._folder)
                 write_pass(location, current.ledger, report)
                 captions = {tag: table.caption for tag, table in report.tables.items()}
@@ -181,7 +183,7 @@ class Conductor:
                 for observer in self._observers:
                     if observer.name in reported:
                         observer.remember(stored)
-                if show(self._trainer, pages, f"{stored.location}/pages") and not self._told_where:
+                if show(self._trainer, pages, f"{stored.location}/pages", stored.step) and not self._told_where:
                     self._told_where = True
                     rank_zero_info(f"No TensorBoard logger: pictures and tables are in {self._folder}/passes")
 

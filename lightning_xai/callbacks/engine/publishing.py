@@ -29,11 +29,11 @@ def tensorboard_writers(trainer: Trainer) -> list[Any]:
     ]
 
 
-def show(trainer: Trainer, pages: Pages, folder: str) -> bool:
+def show(trainer: Trainer, pages: Pages, folder: str, step: int) -> bool:
     """Send pictures and tables to TensorBoard, or else to files. Return whether they went to files."""
     writers = tensorboard_writers(trainer)
     for writer in writers:
-        pages.to_tensorboard(writer, logged_step(trainer))
+        pages.to_tensorboard(writer, step)
     if not writers:
         pages.to_files(folder)
     return not writers
