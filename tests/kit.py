@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.data import DataLoader, StackDataset, TensorDataset
 
 import lightning_xai as xai
+from lightning_xai.callbacks.base import Observer
 
 QUIET = {"enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
 
@@ -99,6 +100,22 @@ def fit(*callbacks, module=None, validation=None, **options):
 
 def evaluate(model, data, *callbacks, **options):
     return xai.evaluate(model, data, callbacks, **{**QUIET, **options})
+
+
+OBSERVERS = [
+    kind
+    for name in xai.__all__
+    if isinstance(kind := getattr(xai, name), type) and issubclass(kind, Observer)
+]
+_ARGUMENTS = {"Interventions": {"conditions": {"noise": xai.Noise(0.2), "dark": xai.Brightness(0.5)}}}
+
+
+def make(kind, **options):
+    return kind(**_ARGUMENTS.get(kind.__name__, {}), **options)
+
+
+def every_observer():
+    return [make(kind) for kind in OBSERVERS]
 
 
 def passes(fitted):

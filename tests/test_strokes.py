@@ -46,7 +46,9 @@ def test_accuracy_under_each_condition(kind):
 
 
 def test_condition_matrix_has_a_column_per_model():
-    report = evaluate(stroke_model("A"), data(), xai.Interventions(CONDITIONS, references={"B": stroke_model("B")}))
+    report = evaluate(
+        stroke_model("A"), data(), xai.Interventions(CONDITIONS, references={"B": stroke_model("B")})
+    )
     assert report.tables["interventions/val/condition_matrix_table"].rows.to_pydict() == {
         "condition": ["unchanged", *CONDITIONS],
         "this model": [1.0, *ACCURACY["A"]],
@@ -58,7 +60,9 @@ def test_paired_errors_on_the_changed_corner():
     pixels, labels = strokes(changed_corner=True)
     table = F.paired_errors(*((stroke_model(kind)(pixels)[:, 0] > 0) == labels for kind in "AB"))
     assert (table.counts, table.p_value) == ((0, 0, 40, 0), pytest.approx(2**-39))
-    scalars = evaluate(stroke_model("A"), data(changed_corner=True), xai.PairedErrors(stroke_model("B"))).scalars
+    scalars = evaluate(
+        stroke_model("A"), data(changed_corner=True), xai.PairedErrors(stroke_model("B"))
+    ).scalars
     assert (scalars["paired/val/only_current"], scalars["paired/val/only_reference"]) == (0, 40)
     assert scalars["paired/val/p_value"] == pytest.approx(2**-39)
 

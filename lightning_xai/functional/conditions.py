@@ -1,11 +1,13 @@
 """Built-in conditions for interventions. Each takes and returns a batch of images in pixel units."""
 
+import io
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
+from PIL import Image
 from torch import Tensor
 from torchvision.transforms.v2 import functional as transforms
 
@@ -117,8 +119,13 @@ class JPEG:
             raise ValueError("JPEG needs the range of the pixels. Pass bounds=(low, high).")
         levels = ((pixels - low) / span * 255).round().clamp(0, 255).to("cpu", torch.uint8)
         channels = 3 if pixels.ndim == 4 and pixels.shape[1] == 3 else 1  # other bands are compressed apart
-        decoded = transforms.jpeg(levels.reshape(-1, channels, *levels.shape[-2:]), self.quality)
+        decoded = torch.stack([self._recode(x) for x in levels.reshape(-1, channels, *levels.shape[-2:])])
         return decoded.reshape(pixels.shape).to(pixels) / 255 * span + low
+
+    def _recode(self, image: Tensor) -> Tensor:
+        file = io.BytesIO()
+        transforms.to_pil_image(image).save(file, "JPEG", quality=self.quality)
+        return transforms.pil_to_tensor(Image.open(file))
 
 
 @dataclass(frozen=True)

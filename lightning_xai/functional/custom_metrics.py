@@ -56,7 +56,7 @@ class _Evaluator:
                 self._metric.zero_division = 0 if chosen == 1 else 1  # type: ignore[assignment]
                 undefined |= self._compute(self._scores, rows) != value
                 self._metric.zero_division = chosen
-            elif self._metric.higher_is_better and not value.all():
+            if self._metric.higher_is_better and not value.all():
                 undefined |= (value == 0) & (self._compute(self._perfect, rows) == 0)
         return np.where(undefined, np.nan, value)
 

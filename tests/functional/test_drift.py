@@ -23,7 +23,9 @@ def test_measures_equal_scipy(seed):
 def test_a_map_with_ties_has_not_moved_from_itself():
     sparse = torch.zeros(1, 8, 8)
     sparse[0, 0, :2] = 1
-    assert [measure.item() for measure in vars(drift(sparse, 3 * sparse)).values()] == pytest.approx([0, 1, 1, 0])
+    assert [measure.item() for measure in vars(drift(sparse, 3 * sparse)).values()] == pytest.approx(
+        [0, 1, 1, 0]
+    )
 
 
 def test_an_empty_map_has_no_drift_and_no_share():

@@ -22,7 +22,11 @@ def case():
 @pytest.mark.parametrize("normalised", [False, True])
 def test_equals_torchattacks(case, normalised):
     net, pixels, labels = case
-    inputs = (pixels - torch.tensor(MEAN).view(3, 1, 1)) / torch.tensor(STD).view(3, 1, 1) if normalised else pixels
+    inputs = (
+        (pixels - torch.tensor(MEAN).view(3, 1, 1)) / torch.tensor(STD).view(3, 1, 1)
+        if normalised
+        else pixels
+    )
     labels = net(inputs).argmax(1)
     ours = F.fgsm(net, inputs, labels, EPSILONS, normalize=(MEAN, STD) if normalised else None, batch_size=16)
     for index, epsilon in enumerate(EPSILONS):

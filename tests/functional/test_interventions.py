@@ -36,14 +36,18 @@ def test_built_in_conditions_equal_their_references(pixels):
     blurred = gaussian_filter(pixels.numpy(), 1, axes=(2, 3), mode="mirror", truncate=3)
     assert_close(seen_by_the_model(xai.Blur(1), pixels), torch.tensor(blurred))
     assert_close(seen_by_the_model(xai.Shift(2, -1, "wrap"), pixels), pixels.roll((2, -1), (2, 3)))
-    assert_close(seen_by_the_model(xai.Shift(2), pixels), torch.cat([pixels[:, :, [0, 0]], pixels[:, :, :-2]], 2))
+    assert_close(
+        seen_by_the_model(xai.Shift(2), pixels), torch.cat([pixels[:, :, [0, 0]], pixels[:, :, :-2]], 2)
+    )
     grey = torch.full_like(pixels, 0.5)
     assert (seen_by_the_model(xai.Noise(0.05), grey) - grey).std() == pytest.approx(0.05, rel=0.05)
 
 
 def test_jpeg_equals_pillow(pixels):
     encoded = io.BytesIO()
-    Image.fromarray((pixels[0] * 255).round().byte().permute(1, 2, 0).numpy()).save(encoded, "JPEG", quality=30)
+    Image.fromarray((pixels[0] * 255).round().byte().permute(1, 2, 0).numpy()).save(
+        encoded, "JPEG", quality=30
+    )
     expected = torch.tensor(np.array(Image.open(encoded))).permute(2, 0, 1) / 255
     assert_close(seen_by_the_model(xai.JPEG(30), pixels)[0], expected, atol=3 / 255, rtol=0)
 

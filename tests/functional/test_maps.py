@@ -65,7 +65,9 @@ def test_hires_cam_and_plus_plus_follow_their_papers(net, pixels):
     alpha = (g**2 / (2 * g**2 + a.sum((2, 3), keepdim=True) * g**3)).nan_to_num()
     plus_plus = ((alpha * g.relu()).sum((2, 3), keepdim=True) * a).sum(1).relu()
     assert_close(F.grad_cam(net, pixels, 0, layer="2", variant="grad_cam++").values, plus_plus.float())
-    assert_close(F.grad_cam(net, pixels, 0, layer="2", variant="hires_cam").values, (a * g).sum(1).relu().float())
+    assert_close(
+        F.grad_cam(net, pixels, 0, layer="2", variant="hires_cam").values, (a * g).sum(1).relu().float()
+    )
 
 
 def test_several_layers_keep_their_own_maps(net, pixels):
@@ -133,7 +135,11 @@ def test_occlusion_settings_and_their_agreement(net, pixels):
 def test_two_cues_that_stand_in_for_each_other_show_only_together():
     regions = {"left": (0, 0, 4, 2), "right": torch.arange(4).expand(4, 4) >= 2}
     drops = F.occlusion(lambda x: x.amax((1, 2, 3)), torch.ones(1, 1, 4, 4), regions=regions).regions
-    assert {names: drop.item() for names, drop in drops.items()} == {("left",): 0, ("right",): 0, ("left", "right"): 1}
+    assert {names: drop.item() for names, drop in drops.items()} == {
+        ("left",): 0,
+        ("right",): 0,
+        ("left", "right"): 1,
+    }
 
 
 def test_a_batch_that_is_too_large_shrinks(net, pixels):
@@ -154,7 +160,12 @@ def test_the_model_is_left_as_found(method, fails, pixels):
     net(pixels).sum().backward()
 
     def snapshot():
-        tensors = [*net.state_dict().values(), *(p.grad for p in net.parameters()), pixels, torch.get_rng_state()]
+        tensors = [
+            *net.state_dict().values(),
+            *(p.grad for p in net.parameters()),
+            pixels,
+            torch.get_rng_state(),
+        ]
         return [t.tolist() for t in tensors], [(m.training, len(m._forward_hooks)) for m in net.modules()]
 
     before = snapshot()

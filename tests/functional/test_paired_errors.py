@@ -26,12 +26,19 @@ def test_by_group_it_is_exact_over_all_swaps(seed):
     a, b = random.random((2, 120)) < [[0.75], [0.6]]
     leads = np.bincount(groups, a.astype(int) - b)
     totals = np.array(list(itertools.product([1, -1], repeat=len(leads)))) @ leads
-    assert paired_errors(a, b, groups=groups).p_value == pytest.approx(np.mean(abs(totals) >= abs(leads.sum())))
+    assert paired_errors(a, b, groups=groups).p_value == pytest.approx(
+        np.mean(abs(totals) >= abs(leads.sum()))
+    )
 
 
 def test_samples_are_paired_by_id():
     table = paired_errors([1, 1, 0, 0], [0, 1, 0, 1], ids_a=list("wxyz"), ids_b=list("zyxw"))
-    assert [table.ids(cell) for cell in ("both_right", "only_a", "only_b", "both_wrong")] == [["w"], ["x"], ["y"], ["z"]]
+    assert [table.ids(cell) for cell in ("both_right", "only_a", "only_b", "both_wrong")] == [
+        ["w"],
+        ["x"],
+        ["y"],
+        ["z"],
+    ]
 
 
 @pytest.mark.parametrize("ids_b", [[1, 2, 4], [1, 2, 2], [1, 2, 3, 4], [1, 2]])

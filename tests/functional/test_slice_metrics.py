@@ -32,13 +32,18 @@ def test_figures_equal_scikit_learn(seed, classes, grouped):
     groups = np.arange(150) // 4 if grouped else None
     for name, row in rows(predictions, labels, {"camera": camera}, groups=groups).items():
         true, predicted = labels[camera == name[-1]], predictions[camera == name[-1]]
-        assert (row["count"], row["accuracy"]) == (len(true), pytest.approx(sk.accuracy_score(true, predicted)))
+        assert (row["count"], row["accuracy"]) == (
+            len(true),
+            pytest.approx(sk.accuracy_score(true, predicted)),
+        )
         average = "binary" if classes == 2 else "macro"
         overall = sk.precision_recall_fscore_support(true, predicted, average=average, zero_division=np.nan)
         assert all(map(same, (row["precision"], row["recall"], row["f1"]), overall))
         each = sk.precision_recall_fscore_support(true, predicted, zero_division=np.nan)
         for entry, *expected in zip(row["classes"], *each, strict=True):
-            assert all(map(same, (entry["precision"], entry["recall"], entry["f1"], entry["count"]), expected))
+            assert all(
+                map(same, (entry["precision"], entry["recall"], entry["f1"], entry["count"]), expected)
+            )
             assert entry["share"] == pytest.approx(expected[-1] / len(true))
 
 
@@ -47,7 +52,13 @@ def test_the_default_slices_are_the_classes():
     table = slice_metrics(predictions, labels, class_names=["cat", "dog", "cat"])
     assert table["slice"].to_pylist() == ["label=cat (0)", "label=dog", "label=cat (2)"]
     precision, recall, f1, count = sk.precision_recall_fscore_support(labels, predictions)
-    for name, expected in {"precision": precision, "recall": recall, "accuracy": recall, "f1": f1, "count": count}.items():
+    for name, expected in {
+        "precision": precision,
+        "recall": recall,
+        "accuracy": recall,
+        "f1": f1,
+        "count": count,
+    }.items():
         assert table[name].to_pylist() == pytest.approx(expected)
 
 
@@ -63,7 +74,10 @@ def test_copies_of_a_frame_do_not_narrow_an_interval():
     predictions, labels, _ = sample(2, 3, 60)
     (once,) = rows(predictions, labels, {"all": [0] * 60}).values()
     repeated = predictions.repeat(100), labels.repeat(100), {"all": [0] * 6000}
-    (naive,), (grouped,) = rows(*repeated).values(), rows(*repeated, groups=np.arange(60).repeat(100)).values()
+    (naive,), (grouped,) = (
+        rows(*repeated).values(),
+        rows(*repeated, groups=np.arange(60).repeat(100)).values(),
+    )
     assert grouped["groups"] == 60
 
     def widths(row):
@@ -144,7 +158,12 @@ def test_any_torchmetrics_metric_and_undefined_is_not_zero():
     random = np.random.default_rng(0)
     labels, site = np.r_[random.integers(2, size=80), np.ones(20, int)], ["mixed"] * 80 + ["positive"] * 20
     scores = np.r_[(0.3 * labels[:80] + 0.7 * random.random(80)), np.full(20, 0.1)]
-    metrics = {"auroc": tm.BinaryAUROC(), "ppv": tm.BinaryPrecision(), "tnr": tm.BinarySpecificity(), "tpr": tm.BinaryRecall()}
+    metrics = {
+        "auroc": tm.BinaryAUROC(),
+        "ppv": tm.BinaryPrecision(),
+        "tnr": tm.BinarySpecificity(),
+        "tpr": tm.BinaryRecall(),
+    }
     found = rows(scores > 0.5, labels, {"site": site}, metrics=metrics, probabilities=scores, resamples=50)
     mixed, positive = found.values()
     assert mixed["auroc"] == pytest.approx(sk.roc_auc_score(labels[:80], scores[:80]))

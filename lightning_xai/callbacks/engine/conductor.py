@@ -183,7 +183,10 @@ class Conductor:
                 for observer in self._observers:
                     if observer.name in reported:
                         observer.remember(stored)
-                if show(self._trainer, pages, f"{stored.location}/pages", stored.step) and not self._told_where:
+                if (
+                    show(self._trainer, pages, f"{stored.location}/pages", stored.step)
+                    and not self._told_where
+                ):
                     self._told_where = True
                     rank_zero_info(f"No TensorBoard logger: pictures and tables are in {self._folder}/passes")
 
