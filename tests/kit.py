@@ -94,7 +94,9 @@ def trainer(*callbacks, **options):
 
 def fit(*callbacks, module=None, validation=None, **options):
     fitted = trainer(*callbacks, **options)
-    fitted.fit(module or Module(), loader(seed=1), loader() if validation is None else validation)
+    fitted.fit(
+        Module() if module is None else module, loader(seed=1), loader() if validation is None else validation
+    )
     return fitted
 
 
@@ -119,7 +121,7 @@ def every_observer():
 
 
 def passes(fitted):
-    return xai.load_run(fitted.log_dir).passes
+    return xai.load_run(fitted.log_dir or ".").passes
 
 
 def events(log_dir):

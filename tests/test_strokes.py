@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from kit import evaluate, passes, stroke_model, strokes, trainer, Module
+from kit import Module, evaluate, passes, stroke_model, strokes, trainer
 from torch.utils.data import DataLoader, TensorDataset
 
 import lightning_xai as xai

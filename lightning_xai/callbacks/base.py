@@ -125,7 +125,21 @@ class Observer(XAICallback):
 
     def history(self, current: Pass) -> list[dict[str, Any]]:
         """Return the `location` and `epoch` of its earlier passes of this stage, oldest first."""
-        return [] if current.rehearsal else list(self.state.get("passes", {}).get(current.stage, []))
+        return [] if current.rehearsal else self._passes(current.stage)
+
+    def _passes(self, stage: str) -> list[dict[str, Any]]:
+        return list(self.state.get("passes", {}).get(stage, []))
+
+    def needs(self, stage: str) -> list[dict[str, Any]]:
+        """Return the earlier passes that its next numbers depend on, which must not be deleted."""
+        return self._passes(stage)[-1:]
+
+    def forget(self, stage: str, location: str) -> None:
+        """Drop a pass that has been deleted."""
+        if passes := self._passes(stage):
+            self.state["passes"] = self.state["passes"] | {
+                stage: [p for p in passes if p["location"] != location]
+            }
 
     def recall(self, entry: Mapping[str, Any]) -> StoredPass | None:
         """Open an earlier pass, or say that it is gone."""

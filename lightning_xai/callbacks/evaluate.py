@@ -7,7 +7,9 @@ from typing import Any
 
 import lightning.pytorch
 from lightning.pytorch import Callback, LightningModule
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+from torch.utils.data import DataLoader
 
 from lightning_xai.callbacks.gate import Gate
 from lightning_xai.callbacks.recorder import Recorder
@@ -44,12 +46,12 @@ def evaluate(
 ) -> Report:
     """Run one validation pass with the callbacks, and return their results.
 
-    The pass is logged and stored as in training, under the stage `val`. The model keeps its weights, dtype,
-    device and modes, and the random state is put back.
+    The pass is logged and stored as in training, under the stage `val`. The model keeps its weights,
+    gradients, dtype, device and modes, and the random state is put back.
 
     Args:
         model: Any module that returns logits, or a LightningModule with a `validation_step`.
-        dataloader: A loader, or a list or dict of loaders.
+        dataloader: A loader, a list or dict of loaders, or a list of batches.
         callbacks: Ours and any others.
         **trainer_options: For the `Trainer`, such as `logger`, `precision` or `accelerator`. One device is
             the default.
@@ -59,6 +61,8 @@ def evaluate(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"`model` must be an nn.Module, got {type(model).__name__}.")
+    if isinstance(dataloader, list) and any(isinstance(leaf, Tensor) for leaf in tree_leaves(dataloader)):
+        dataloader = DataLoader(dataloader, batch_size=None)  # type: ignore[arg-type]
     listed = list(callbacks) if isinstance(callbacks, Sequence) else [callbacks]
     recorder = next((callback for callback in listed if isinstance(callback, Recorder)), None)
     if recorder is None:
@@ -79,6 +83,7 @@ def evaluate(
             model = copy.deepcopy(model)  # Lightning converts the weights in place
         device = next((tensor.device for tensor in (*model.parameters(), *model.buffers())), None)
         modes = [(module, module.training) for module in model.modules()]
+        gradients = [(parameter, parameter.grad) for parameter in model.parameters()]  # Lightning clears them
         attached = getattr(model, "_trainer", None)
         try:
             module: Any = model if has_step else _Evaluated(model, recorder)
@@ -87,6 +92,8 @@ def evaluate(
             model.to(device)
             for part, mode in modes:
                 part.training = mode
+            for parameter, gradient in gradients:
+                parameter.grad = gradient
             if has_step:
                 model.trainer = attached  # type: ignore[assignment]
     raise_if_broken([gate.verdict for gate in listed if isinstance(gate, Gate) and gate.awaits_test])

@@ -138,7 +138,7 @@ class Explainer(Observer):
         self._add_regions(report, current, figures, labels)
         report.include(self.summarise(figures, current))
         history = self.history(current)
-        pinned = next((entry for entry in history if entry["epoch"] >= self.pinned), None)
+        pinned = self._pinned(history)
         shown = evenly_spaced([*history, None], MOST_FRAMES)[:-1]
         frames = self._frames(current, [*history[-1:], *filter(None, [pinned])], shown)
         previous, moves = history and frames.get(history[-1]["location"]), None
@@ -151,6 +151,12 @@ class Explainer(Observer):
             strip = [frames[entry["location"]] for entry in shown if entry["location"] in frames]
             self._add_filmstrips(report, current, [*strip, now], previous or None, moves or {})
         return report
+
+    def _pinned(self, history: Sequence[dict[str, Any]]) -> dict[str, Any] | None:
+        return next((entry for entry in history if entry["epoch"] >= self.pinned), None)
+
+    def needs(self, stage: str) -> list[dict[str, Any]]:
+        return [*super().needs(stage), *filter(None, [self._pinned(self._passes(stage))])]
 
     def _figures(self, current: Pass, now: Frame) -> tuple[dict[str, np.ndarray], np.ndarray]:
         """Return each figure per sample, and the samples' labels: of the probes, or of all."""

@@ -9,11 +9,11 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_xai.callbacks.base import Observer, XAICallback, observers_of
-from lightning_xai.callbacks.engine.conductor import name_loaders
 from lightning_xai.callbacks.engine.publishing import logged_step, run_folder
 from lightning_xai.callbacks.engine.ranks import on_first_rank
+from lightning_xai.callbacks.engine.stages import find_stages
 from lightning_xai.callbacks.metric_sources import OurScalar, UsersScalar, Value, find_source
-from lightning_xai.callbacks.recorder import Recorder, install_recorder
+from lightning_xai.callbacks.recorder import Recorder, install_recorder, recorder_of
 from lightning_xai.callbacks.verdicts import Verdict, raise_if_broken, show_verdicts, write_verdicts
 from lightning_xai.functional.judge import Limits, judge
 from lightning_xai.records.names import check_choice, check_count, suggest
@@ -134,9 +134,10 @@ class Gate(XAICallback):
         raise ValueError(f"The baseline run has no scalar {self.metric!r}. {suggest(self.metric, known)}")
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if isinstance(self._source, OurScalar):
+        if isinstance(self._source, OurScalar) and (recorder := recorder_of(trainer)):
             loaders = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
-            self._source.check_stages(list(name_loaders("test" if trainer.testing else "val", loaders)))
+            stages = find_stages("test" if trainer.testing else "val", loaders, recorder.reader.multilabel)
+            self._source.check_stages([stage.name for stage in stages])
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._step = logged_step(trainer)

@@ -10,16 +10,20 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning_xai.callbacks.base import Observer, observers_of
 from lightning_xai.callbacks.engine.conductor import Conductor
 from lightning_xai.callbacks.engine.passes import Pass
+from lightning_xai.callbacks.engine.ranks import is_sharded
 from lightning_xai.callbacks.engine.reading import BatchReader, Selector, name_attributes
 from lightning_xai.callbacks.engine.samples import Batch
+from lightning_xai.callbacks.engine.stages import follow_labels
 from lightning_xai.callbacks.galleries import GALLERY_SIZE, gallery
 from lightning_xai.model.outputs import NO_PREDICTION, Outputs
 from lightning_xai.model.pixels import PixelSpace
 from lightning_xai.model.routes import Forward
 from lightning_xai.records import ledger
 from lightning_xai.records.columns import as_column, positions_in
+from lightning_xai.records.metadata import Metadata
 from lightning_xai.records.names import check_choice, check_count
 from lightning_xai.records.report import Report
+from lightning_xai.records.run import StoredPass, delete_pass
 
 
 class Recorder(Observer):
@@ -34,15 +38,22 @@ class Recorder(Observer):
             content where the loader's order is not fixed.
         groups: Likewise, what samples belong together (a video, a patient). Intervals and tests respect it.
         attributes: Keys of the batch to keep, or names mapped to an index, a key or a function.
+        metadata: A DataFrame, or a CSV or Parquet file, whose columns become attributes, joined by id.
+            `groups` may name one of them.
+        metadata_id: Its column of ids. By default the key given as `ids`, or else `id`.
         forward: From inputs to logits, where the step does more than call the model: `f(module, inputs)`,
             `f(inputs)`, or the name of a method or submodule.
         outputs: Whether the model returns `"logits"` or `"probabilities"`. By default this is found out.
         class_names: The name of each class. Labels may then be these names.
+        multilabel: True if each output is a yes or no of its own, or the `class_names` to follow of such a
+            model. Each is then a binary task with its own stage, such as `val_dog`.
         normalize: The (mean, std) with which pixels became the inputs.
         bounds: The valid range of a pixel, or None.
         regions: By name: a box (top, left, height, width), a mask, or a key or function of the batch.
         probes: How many samples the explainers follow (seeded, stratified by label), or their ids.
         seed: Picks the probes and the galleries, and seeds random conditions.
+        keep: Delete this run's stored passes but for the last so many of each stage, and those that a
+            callback still compares with. By default all stay.
         every_n_epochs: How often to show the galleries. A pass is recorded whenever any callback is due.
         name: As for every callback.
     """
@@ -57,14 +68,18 @@ class Recorder(Observer):
         ids: Selector | None = None,
         groups: Selector | None = None,
         attributes: Sequence[int | str] | Mapping[str, Selector] = (),
+        metadata: Any = None,
+        metadata_id: str | None = None,
         forward: Forward | None = None,
         outputs: Outputs | None = None,
         class_names: Sequence[str] | None = None,
+        multilabel: bool | Sequence[str] = False,
         normalize: tuple[Any, Any] | None = None,
         bounds: tuple[float, float] | None = (0.0, 1.0),
         regions: Mapping[str, Any] | None = None,
         probes: int | Sequence[int | str] = 32,
         seed: int = 0,
+        keep: int | None = None,
         every_n_epochs: int = 1,
         name: str | None = None,
     ) -> None:
@@ -75,8 +90,26 @@ class Recorder(Observer):
         self._probe_ids = as_column(probes, "`probes`") if np.ndim(probes) else None
         self._probe_count: Any = probes if self._probe_ids is None else len(self._probe_ids)
         check_count("probes", self._probe_count)
+        check_count("keep", 1 if keep is None else keep)
+        self.keep = keep
+        key = metadata_id or (ids if isinstance(ids, str) else "id")
+        self.metadata = None if metadata is None else Metadata(metadata, key)
+        joined = self.metadata.names if self.metadata else []
+        self.metadata_groups = groups if isinstance(groups, str) and groups in joined else None
+        if "group" in joined and self.metadata_groups != "group":
+            raise ValueError(
+                "`metadata` has a column 'group'. Rename it, or pass groups='group' if it is that."
+            )
+        names = _names(class_names)
         self.reader = BatchReader(
-            inputs, labels, ids, groups, name_attributes(attributes), dict(regions or {}), _names(class_names)
+            inputs,
+            labels,
+            ids,
+            None if self.metadata_groups else groups,
+            {n: s for n, s in name_attributes(attributes).items() if not (n == s and n in joined)},
+            dict(regions or {}),
+            names,
+            follow_labels(multilabel, names),
         )
         self.forward, self.outputs, self.seed = forward, outputs, int(seed)
         self.space = PixelSpace.of(normalize, bounds)
@@ -130,7 +163,21 @@ class Recorder(Observer):
         return report
 
     def remember(self, stored: Any) -> None:
-        """It compares no passes, so a checkpoint needs nothing of it."""
+        """It compares no passes."""
+
+    def retain(self, stored: StoredPass, observers: Sequence[Observer]) -> None:
+        """Note a new pass, and delete those of this run that `keep` no longer covers."""
+        if self.keep is None:
+            return
+        super().remember(stored)
+        needed = {entry["location"] for one in observers for entry in one.needs(stored.stage)}
+        for location in {entry["location"] for entry in self.state["passes"][stored.stage]} - needed:
+            delete_pass(location)
+            for observer in observers:
+                observer.forget(stored.stage, location)
+
+    def needs(self, stage: str) -> list[dict[str, Any]]:
+        return self._passes(stage)[-(self.keep or 0) :]
 
     def check_probes(self, current: Pass) -> None:
         """Raise if validation lacks a sample that the user named as a probe."""
@@ -153,6 +200,14 @@ class Recorder(Observer):
             raise ValueError(f"Two callbacks are named {name!r}, and would log over each other. Set `name=`.")
         for observer in observers:
             observer.check(trainer)
+        callers = [type(observer).__name__ for observer in observers if observer.calls_model]
+        callers += ["Recorder(forward=...)"] * (self.forward is not None)
+        if callers and is_sharded(trainer):
+            raise ValueError(
+                f"{' and '.join(callers)} must call the model, which this strategy shards over the devices. "
+                "Train with the callbacks that only read predictions, and run the others "
+                "on the checkpoint with lightning_xai.evaluate."
+            )
         self.conductor = Conductor(trainer, self)
         if any(observer.calls_model for observer in observers):
             # A tensor that the model caches under inference mode cannot take part in a gradient.
@@ -162,7 +217,7 @@ class Recorder(Observer):
 
     def _close(self) -> None:
         if self.conductor is not None:
-            self.conductor.abandon()
+            self.conductor.close()
             self.last_report, self.conductor = self.conductor.report, None
         while self._inference_modes:
             loop, loop_mode = self._inference_modes.pop()

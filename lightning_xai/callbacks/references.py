@@ -119,8 +119,10 @@ class Reference:
         if type(self._placed) is type(own.module) and (forward is None or takes_module(forward)):
             route: Route = current.listener.route or direct
             call = partial(route, self._placed)
-            return Classifier(call, self._placed, precision=own.precision, extras=own.extras)
-        return replace(Classifier.of(self._placed), precision=own.precision)
+            return Classifier(
+                call, self._placed, precision=own.precision, extras=own.extras, column=own.column
+            )
+        return replace(Classifier.of(self._placed), precision=own.precision, column=own.column)
 
     def _from_checkpoint(self, own: Classifier) -> Classifier:
         assert own.module is not None and self._weights is not None

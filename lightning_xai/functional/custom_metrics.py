@@ -40,8 +40,11 @@ class _Evaluator:
         self._labels = torch.tensor(labels)
         self._scores = torch.tensor(probabilities, dtype=torch.float32)
         self._perfect = torch.zeros_like(self._scores).scatter_(1, self._labels[:, None], 1.0)
+        self._wrong = self._perfect.roll(1, 1)
         if probabilities.shape[1] == 2 and not any(hasattr(p, "num_classes") for p in metric.modules()):
-            self._scores, self._perfect = self._scores[:, 1], self._perfect[:, 1]
+            self._scores, self._perfect, self._wrong = (
+                s[:, 1] for s in (self._scores, self._perfect, self._wrong)
+            )
 
     def __call__(self, rows: np.ndarray) -> np.ndarray:
         """Return the metric's values, with NaN wherever torchmetrics would put a made-up 0."""
@@ -56,8 +59,9 @@ class _Evaluator:
                 self._metric.zero_division = 0 if chosen == 1 else 1  # type: ignore[assignment]
                 undefined |= self._compute(self._scores, rows) != value
                 self._metric.zero_division = chosen
-            if self._metric.higher_is_better and not value.all():
-                undefined |= (value == 0) & (self._compute(self._perfect, rows) == 0)
+            if not value.all():  # a 0 that neither right nor wrong answers would change means nothing
+                extremes = [self._compute(scores, rows) for scores in (self._perfect, self._wrong)]
+                undefined |= ~np.any([value, *extremes], 0)
         return np.where(undefined, np.nan, value)
 
     def _compute(self, scores: torch.Tensor, rows: np.ndarray) -> np.ndarray:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_xai.model.isolation import untouched
-from lightning_xai.model.outputs import Outputs, class_scores, logits_from_probabilities
+from lightning_xai.model.outputs import Outputs, as_tasks, class_scores, logits_from_probabilities
 from lightning_xai.model.squashing import SquashWatch, are_probabilities
 from lightning_xai.records.names import check_choice
 
@@ -27,6 +27,7 @@ class Classifier:
         precision: Makes the context to call it in, such as autocast.
         extras: Further arguments of `call` with a row per sample, such as an attention mask. One row serves
             any batch; several rows serve a batch of that many.
+        column: For a multilabel model, the one output to read, as a binary model's logit.
     """
 
     call: Model
@@ -34,6 +35,7 @@ class Classifier:
     outputs: Outputs = "logits"
     precision: Callable[[], AbstractContextManager[Any]] = nullcontext
     extras: tuple[Any, ...] = ()
+    column: int | None = None
     _observing: list[bool] = field(default_factory=list, repr=False)
 
     @staticmethod
@@ -89,11 +91,15 @@ class Classifier:
 
     def __call__(self, inputs: Any) -> Tensor:
         if self.outputs == "logits":
-            return self.scores(inputs)
-        with SquashWatch() as watch:
-            probabilities = self.scores(inputs)
-        exact = watch.logits_behind(probabilities)
-        return logits_from_probabilities(probabilities) if exact is None else exact
+            logits = self.scores(inputs)
+        else:
+            with SquashWatch() as watch:
+                probabilities = as_tasks(self.scores(inputs), self.column is not None)
+            exact = watch.logits_behind(probabilities)
+            logits = (logits_from_probabilities(probabilities) if exact is None else exact).reshape(
+                len(inputs), -1
+            )
+        return logits if self.column is None else logits[:, self.column, None]
 
     def rows(self, rows: Any) -> "Classifier":
         """Return the classifier for some rows of the batch that `extras` belong to."""
@@ -101,12 +107,13 @@ class Classifier:
             return self
         return replace(self, extras=tuple(take(extra, rows) for extra in self.extras))
 
-    def detect_outputs(self, inputs: Tensor) -> "Classifier":
+    def detect_outputs(self, inputs: Any) -> "Classifier":
         """Return a classifier that gives logits even if the model returns probabilities."""
-        few = self.rows(slice(2))
-        if are_probabilities(few.scores(inputs[:2].clone()), lambda: few.scores(inputs[:2].clone())):
-            return replace(self, outputs="probabilities")
-        return self
+
+        def scores() -> Tensor:
+            return as_tasks(self.rows(slice(2)).scores(take(inputs, slice(2))), self.column is not None)
+
+        return replace(self, outputs="probabilities") if are_probabilities(scores(), scores) else self
 
 
 def take(batch: Any, rows: Any) -> Any:

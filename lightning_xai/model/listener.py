@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from lightning_xai.model.batching import out_of_memory
 from lightning_xai.model.classifier import Classifier, take
-from lightning_xai.model.outputs import Outputs, class_scores, logits_from_probabilities, predict
+from lightning_xai.model.outputs import Outputs, as_tasks, class_scores, logits_from_probabilities, predict
 from lightning_xai.model.routes import Chain, Forward, Route, direct, user_route
 from lightning_xai.model.squashing import are_probabilities
 from lightning_xai.model.tap import REPLAYED_ROWS, Call, Tap
@@ -29,7 +29,10 @@ class Listener:
         forward: Forward | None,
         outputs: Outputs | None,
         precision: Callable[[], AbstractContextManager[Any]],
+        multilabel: bool,
+        sharded: bool,
     ) -> None:
+        self._multilabel, self._sharded = multilabel, sharded
         self.root, self.tap = root, Tap(root)
         self.given = None if forward is None else user_route(forward)
         self.route: Route | None = None
@@ -45,13 +48,25 @@ class Listener:
         final = self.tap.final(calls, len(inputs))
         scores = self._scores(final, calls, step_output, inputs).detach()
         routes = partial(self._routes, calls, final, inputs, original)
+        tasks = as_tasks(scores, self._multilabel)
         if self._outputs is None:
             with Classifier(direct, self.root).observed():
-                squashed = are_probabilities(scores, lambda: next(self._replays(routes(), calls, inputs))[1])
+                squashed = are_probabilities(tasks, lambda: self._rerun(routes(), calls, inputs))
             self._outputs = "probabilities" if squashed else "logits"
         if replay and self.route is None:
             self.route = self._verify(routes(), calls, inputs, scores[:REPLAYED_ROWS])
-        return logits_from_probabilities(scores) if self._outputs == "probabilities" else scores
+        return (
+            logits_from_probabilities(tasks).view_as(scores) if self._outputs == "probabilities" else scores
+        )
+
+    def _rerun(self, routes: list[Route], calls: list[Call], inputs: Any) -> Tensor | None:
+        if self._sharded:
+            raise ValueError(
+                "The model's scores all lie in [0, 1], and a sharded model cannot be asked again to learn "
+                "what they are. Pass Recorder(outputs='logits') or outputs='probabilities'."
+            )
+        scores = next(self._replays(routes, calls, inputs))[1]
+        return None if scores is None else as_tasks(scores, self._multilabel)
 
     def classifier(self, calls: list[Call]) -> Classifier:
         """Return the verified function, with the further arguments of the batch that made `calls`."""

@@ -53,6 +53,11 @@ def class_scores(output: Any, rows: int) -> Tensor:
     return widen(scores)
 
 
+def as_tasks(scores: Tensor, multilabel: bool) -> Tensor:
+    """Return a row per choice that the model makes: a multilabel model makes one for each label."""
+    return scores.reshape(-1, 1) if multilabel else scores
+
+
 def widen(values: Tensor) -> Tensor:
     """Return `values` in float32, or in float64 if they have it."""
     return values.to(torch.promote_types(values.dtype, torch.float32))
@@ -115,7 +120,7 @@ def as_classes(values: Any, name: str) -> Tensor:
         if not (np.isin(array, (0, 1)).all() and (array.sum(1) == 1).all()):
             raise ValueError(
                 f"`{name}` must name one class per sample, got rows that are not one-hot. For soft labels, "
-                "pass their argmax. For a multilabel model, evaluate one label at a time as a binary task."
+                "pass their argmax. For a multilabel model, pass Recorder(multilabel=True, class_names=...)."
             )
         array = array.argmax(1)
     if array.ndim > 1 and array.size != len(array):

@@ -95,6 +95,14 @@ def commit_pass(stored: "StoredPass") -> None:
     write_json(f"{stored.location}/{_MANIFEST}", manifest)
 
 
+def delete_pass(location: str) -> None:
+    """Remove a pass. Its manifest goes first, so that no reader finds half of it."""
+    system, path = url_to_fs(location)
+    for target in (f"{path}/{_MANIFEST}", path):
+        if system.exists(target):
+            system.rm(target, recursive=True)
+
+
 @dataclass(frozen=True)
 class StoredPass:
     """One pass over one loader.

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 import torch
 from matplotlib import colormaps
-from PIL import Image
+from PIL import Image, ImageDraw
 from scipy.ndimage import binary_erosion
 from torch import Tensor
 
@@ -14,6 +14,7 @@ from lightning_xai.records.columns import to_numpy
 
 SIDE = 104
 _OUTLINE = (0, 255, 255)
+_MOST_TRACES = 16
 
 
 def _size(height: int, width: int, side: int) -> tuple[int, int]:
@@ -22,8 +23,25 @@ def _size(height: int, width: int, side: int) -> tuple[int, int]:
 
 
 def _plane(values: np.ndarray) -> np.ndarray:
-    """Return the middle slice of a volume, and a vector as one row."""
-    return values[len(values) // 2] if values.ndim == 3 else np.atleast_2d(values)
+    """Return a volume as four evenly spaced slices, two by two, and a vector as one row."""
+    if values.ndim < 3:
+        return np.atleast_2d(values)
+    first, second, third, fourth = values[np.arange(1, 8, 2) * len(values) // 8]
+    return np.block([[first, second], [third, fourth]])
+
+
+def _is_signal(shape: tuple[int, ...]) -> bool:
+    return len(shape) == 1 or (len(shape) == 2 and shape[0] <= _MOST_TRACES and shape[1] >= 4 * shape[0])
+
+
+def _traces(channels: np.ndarray, side: int) -> np.ndarray:
+    """Draw each channel of a signal, from 0 to 1, in a band of its own."""
+    image = Image.new("RGB", (2 * side, 2 * side))
+    band, times = 2 * side / len(channels), np.linspace(0, 2 * side - 1, channels.shape[1])
+    for index, values in enumerate(channels):
+        heights = band * (index + 0.95 - 0.9 * values)
+        ImageDraw.Draw(image).line(np.column_stack([times, heights]).ravel().tolist(), "white", 3)
+    return np.asarray(image.reduce(2))
 
 
 def picture(sample: Tensor, space: PixelSpace, like: Tensor | None = None, side: int = SIDE) -> np.ndarray:
@@ -37,6 +55,8 @@ def picture(sample: Tensor, space: PixelSpace, like: Tensor | None = None, side:
     if space.excess(basis) or not np.isfinite(high - low):
         low, high = (float(value) for value in torch.aminmax(space.to_pixels(basis)))
     pixels = (to_numpy(space.to_pixels(sample[None])[0]) - low) / ((high - low) or 1)
+    if _is_signal(pixels.shape):
+        return _traces(np.nan_to_num(_plane(pixels)).clip(0, 1), side)
     bands = [pixels] if pixels.ndim < 3 else pixels[:3] if len(pixels) >= 3 else [pixels.mean(0)]
     planes = np.stack([_plane(band) for band in bands], -1)
     levels = np.broadcast_to(np.nan_to_num(planes).clip(0, 1) * 255, (*planes.shape[:2], 3))

@@ -28,7 +28,7 @@ def logged_cells(scalars):
 
 
 def test_every_kind_of_slice_equals_scikit_learn():
-    by = ["camera", {"age": [20]}, ("camera", "label"), {"sure": lambda rows: rows["confidence"] > 0.4}]
+    by = ["camera", {"age": [20]}, ("camera", "label"), {"easy": lambda rows: rows["loss"] < 1.1}]
     callback = xai.SliceMetrics(by, metrics={"auroc": MulticlassAUROC(3)}, resamples=5)
     report = evaluate(network(), dict_loader(90), callback)
     ledger = report.ledgers["val"]
@@ -37,7 +37,7 @@ def test_every_kind_of_slice_equals_scikit_learn():
         "camera=left": left,
         "age=(20, inf]": np.arange(90) >= 20,
         "camera=right&label=1": ~left & (labels == 1),
-        "sure=True": column(ledger, "confidence") > 0.4,
+        "easy=True": column(ledger, "loss") < 1.1,
     }.items():
         assert report.scalars[f"slices/val/{key}/accuracy"] == pytest.approx(right(ledger)[rows].mean())
     expected = metrics.f1_score(labels[left], predictions[left], average="macro")

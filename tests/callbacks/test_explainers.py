@@ -4,7 +4,6 @@ import math
 
 import numpy as np
 import pytest
-import torch
 from kit import Module, column, evaluate, fit, images, loader, network, passes, trainer
 from scipy.spatial.distance import cosine
 from torch import nn
@@ -37,12 +36,12 @@ def test_maps_and_region_shares_equal_the_functions(kind, function, options):
     assert np.bincount(labels[rows]).tolist() == [3, 3, 3]
     assert report.arrays["few/val/maps"] == pytest.approx(maps[rows].numpy(), abs=1e-5)
     for name, region in {"top": (0, 0, 3, 8), "object": masks}.items():
-        shares = F.region_share(maps, region, (8, 8))
-        assert report.scalars[f"few/val/region/{name}"] == pytest.approx(shares[rows].nanmean(), abs=1e-4)
+        shares = F.region_share(maps, region, (8, 8)).numpy()
+        assert report.scalars[f"few/val/region/{name}"] == pytest.approx(np.nanmean(shares[rows]), abs=1e-4)
         whole = report.scalars[f"{kind.default_name}/val/region/{name}"]
-        assert whole == pytest.approx(shares.nanmean(), abs=1e-4)
+        assert whole == pytest.approx(np.nanmean(shares), abs=1e-4)
         by_class = report.tables[f"{kind.default_name}/val/regions"].rows[f"in {name}"].to_pylist()[1:]
-        expected = [shares[labels == label].nanmean() for label in range(3)]
+        expected = [np.nanmean(shares[labels == label]) for label in range(3)]
         assert by_class == pytest.approx(expected, abs=1e-4, nan_ok=True)
 
 

@@ -2,14 +2,14 @@
 
 import time
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.utilities import CombinedLoader, rank_zero_info
+from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_xai.callbacks.base import Observer, observers_of
 from lightning_xai.callbacks.engine.passes import Pass
@@ -19,34 +19,23 @@ from lightning_xai.callbacks.engine.publishing import (
     run_folder,
     show,
     users_scalars,
+    withdraw_scalars,
 )
-from lightning_xai.callbacks.engine.ranks import on_first_rank
+from lightning_xai.callbacks.engine.ranks import is_sharded, on_first_rank
 from lightning_xai.callbacks.engine.reading import Reading
 from lightning_xai.callbacks.engine.recording import Recording
+from lightning_xai.callbacks.engine.stages import find_stages
 from lightning_xai.model.batching import out_of_memory
 from lightning_xai.model.classifier import Classifier
 from lightning_xai.model.isolation import private_randomness
 from lightning_xai.model.listener import Listener
 from lightning_xai.records.ledger import CORE_COLUMNS, SampleMismatch
-from lightning_xai.records.names import escape
 from lightning_xai.records.report import Report, Tile
 from lightning_xai.records.run import StoredPass, commit_pass, new_pass, write_pass
 from lightning_xai.render.writers import Pages
 
 if TYPE_CHECKING:
     from lightning_xai.callbacks.recorder import Recorder
-
-
-def name_loaders(kind: str, loaders: Any) -> dict[str, Any]:
-    """Return each loader by its stage: `val`, or `val_0` and `val_1`, or `val_<key>` for a dict."""
-    combined = loaders if hasattr(loaders, "flattened") else CombinedLoader(loaders, "sequential")
-    if len(combined.flattened) == 1:
-        return {kind: combined.flattened[0]}
-    if combined._mode != "sequential":  # each batch then holds a batch of every loader
-        return {kind: None}
-    keyed = isinstance(combined.iterables, Mapping) and len(combined.iterables) == len(combined.flattened)
-    names = combined.iterables if keyed else range(len(combined.flattened))
-    return {f"{kind}_{escape(str(n))}": loader for n, loader in zip(names, combined.flattened, strict=True)}
 
 
 class Conductor:
@@ -66,7 +55,8 @@ class Conductor:
         self._observers = observers_of(trainer)
         self._folder = run_folder(trainer)
         wanted = {name for observer in self._observers for name in observer.wanted_attributes()}
-        unlisted = sorted(wanted - set(CORE_COLUMNS) - set(recorder.reader.attributes))
+        joined = recorder.metadata.names if recorder.metadata else ()
+        unlisted = sorted(wanted - {*CORE_COLUMNS, *recorder.reader.attributes, *joined})
         attributes = {**recorder.reader.attributes, **{name: name for name in unlisted if "/" not in name}}
         self._reader = replace(recorder.reader, attributes=attributes)
         self._listener: Listener | None = None
@@ -75,6 +65,8 @@ class Conductor:
         self._written: list[tuple[StoredPass, Pages, list[str]]] = []
         self._last_loader: int | None = None
         self._proven: set[str] = set()
+        self._unlogged: dict[str, float] = {}
+        self._overflow: set[str] = set()
         self._told_where = False
 
     def start(self, module: LightningModule, kind: str, loaders: Any) -> None:
@@ -85,10 +77,17 @@ class Conductor:
         if self._listener is None:
             root = getattr(module, "evaluated_model", module)
             precision = trainer.precision_plugin.forward_context
-            self._listener = Listener(root, recorder.forward, recorder.outputs, precision)
+            self._listener = Listener(
+                root,
+                recorder.forward,
+                recorder.outputs,
+                precision,
+                bool(recorder.reader.multilabel),
+                is_sharded(trainer),
+            )
         self._recordings = [
-            Recording(Pass(trainer, recorder, self._listener, stage, trainer.sanity_checking), loader)
-            for stage, loader in (name_loaders(kind, loaders) if self.due else {}).items()
+            Recording(Pass(trainer, recorder, self._listener, stage.name, trainer.sanity_checking), stage)
+            for stage in (find_stages(kind, loaders, recorder.reader.multilabel) if self.due else ())
         ]
         with private_randomness():
             for recording in self._recordings:
@@ -99,7 +98,7 @@ class Conductor:
     def before_step(self, batch: Any, loader: int) -> None:
         """Copy the batch, which the step may change, and start listening."""
         if self._recordings and self._listener:
-            with self._timed(self._recorder, self._recordings[loader]), private_randomness():
+            with self._timed(self._recorder, self._of_loader(loader)[0]), private_randomness():
                 self._before_step = None if batch is None else (batch, self._reader.read(batch))
                 self._listener.tap.open()
 
@@ -107,22 +106,30 @@ class Conductor:
         """Record the batch, and let each observer measure it."""
         if not self._recordings or not self._listener:
             return
-        calls, recording = self._listener.tap.close(), self._recordings[loader]
+        calls, recordings = self._listener.tap.close(), self._of_loader(loader)
         if loader != self._last_loader:
             self._listener.restart()
         held, self._before_step, self._last_loader = self._before_step, None, loader
+        replay = any(observer.calls_model for observer in self.due)
         with private_randomness():
-            with self._timed(self._recorder, recording):
+            with self._timed(self._recorder, recordings[0]):
                 # A step that takes the iterator fetches its own batch, after `before_step`.
                 reading = held[1] if held and held[0] is batch else self._reader.read(batch)
-                samples = recording.record(reading, calls, output, any(o.calls_model for o in self.due))
-                if samples is None:
-                    return
-                if any(observer.uses_probes for observer in self.due):
-                    self._recorder.offer_probes(samples, recording.current)
-            for observer in self._working(recording):
-                with self._turn(observer, recording):
-                    recording.add_columns(observer.name, observer.measure(samples, recording.current))
+                logits = self._listener.hear(calls, output, reading.inputs, reading.original, replay)
+                model = self._listener.classifier(calls) if replay else None
+            for recording in recordings:
+                with self._timed(self._recorder, recording):
+                    samples = recording.record(reading, logits, model)
+                    if samples is None:
+                        continue
+                    if any(observer.uses_probes for observer in self.due):
+                        self._recorder.offer_probes(samples, recording.current)
+                for observer in self._working(recording):
+                    with self._turn(observer, recording):
+                        recording.add_columns(observer.name, observer.measure(samples, recording.current))
+
+    def _of_loader(self, loader: int) -> list[Recording]:
+        return [recording for recording in self._recordings if recording.stage.index == loader]
 
     def finish(self, module: LightningModule) -> None:
         """Gather, report, store and log, while the model still has the weights that were validated."""
@@ -144,7 +151,8 @@ class Conductor:
                 )
         if not self._trainer.sanity_checking:
             self._proven.update(observer.name for observer in self.due)
-            log_scalars(module, self.report.scalars)
+            self._unlogged = log_scalars(module, self.report.scalars)
+            self._overflow.update(self._unlogged)
 
     def _conclude(self, recording: Recording) -> tuple[dict[str, float], dict[str, str]]:
         current, report, pages = recording.current, Report(), Pages()
@@ -175,6 +183,9 @@ class Conductor:
     def publish(self) -> None:
         """Complete the stored passes, now that the user's own scalars are current, and show them."""
         written, self._written = self._written, []
+        unlogged, self._unlogged = self._unlogged, {}
+        for logger in self._trainer.loggers if unlogged else ():
+            logger.log_metrics(unlogged, logged_step(self._trainer))
         users = users_scalars(self._trainer, {observer.name for observer in self._observers})
         for stored, pages, reported in written:
             stored = replace(stored, step=logged_step(self._trainer), scalars=users | stored.scalars)
@@ -183,6 +194,7 @@ class Conductor:
                 for observer in self._observers:
                     if observer.name in reported:
                         observer.remember(stored)
+                self._recorder.retain(stored, self._observers)
                 if (
                     show(self._trainer, pages, f"{stored.location}/pages", stored.step)
                     and not self._told_where
@@ -190,8 +202,9 @@ class Conductor:
                     self._told_where = True
                     rank_zero_info(f"No TensorBoard logger: pictures and tables are in {self._folder}/passes")
 
-    def abandon(self) -> None:
-        """Take the tap off the model after an exception."""
+    def close(self) -> None:
+        """End the Trainer's call, also after an exception."""
+        withdraw_scalars(self._trainer, self._overflow)
         if self._listener:
             self._listener.tap.close()
 

@@ -1,6 +1,6 @@
 """Handing results to the Trainer's loggers."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -8,6 +8,9 @@ from lightning.pytorch import LightningModule, Trainer
 
 from lightning_xai.records.run import xai_folder
 from lightning_xai.render.writers import Pages
+
+_MOST_LOGGED = 1000  # each `self.log` makes a Metric, which is slow for the slices of a thousand classes
+_MOST_LOGGED_SPAWNED = 100  # `ddp_spawn` returns its scalars through a pipe, and hangs if they fill it
 
 
 def run_folder(trainer: Trainer) -> str:
@@ -39,13 +42,32 @@ def show(trainer: Trainer, pages: Pages, folder: str, step: int) -> bool:
     return not writers
 
 
-def log_scalars(module: LightningModule, scalars: Mapping[str, float]) -> None:
-    """Log values that every rank agrees on, without rounding them to float32."""
+def _is_spawned(trainer: Trainer) -> bool:
+    return hasattr(trainer.strategy.launcher, "get_extra_results")
+
+
+def log_scalars(module: LightningModule, scalars: Mapping[str, float]) -> dict[str, float]:
+    """Log values that every rank agrees on, without rounding them to float32.
+
+    Returns:
+        The per-slice values for which `self.log` has no room. Monitors see them, but the loggers have yet to.
+    """
+    trainer = module.trainer
+    names = sorted(scalars, key=lambda name: "=" in name)
     dtype = torch.float32 if module.device.type == "mps" else torch.float64
-    values = torch.tensor(list(scalars.values()), dtype=dtype, device=module.device)
-    for name, value in zip(scalars, values, strict=True):
+    values = torch.tensor([scalars[name] for name in names], dtype=dtype, device=module.device).unbind()
+    room = _MOST_LOGGED_SPAWNED if _is_spawned(trainer) else _MOST_LOGGED
+    for name, value in zip(names[:room], values, strict=False):
         # Lightning warns unless it syncs, and the maximum of equal values is exact.
-        module.log(name, value, batch_size=1, reduce_fx="max", sync_dist=module.trainer.world_size > 1)
+        module.log(name, value, batch_size=1, reduce_fx="max", sync_dist=trainer.world_size > 1)
+    trainer.callback_metrics.update(zip(names[room:], values[room:], strict=True))
+    return {name: scalars[name] for name in names[room:]}
+
+
+def withdraw_scalars(trainer: Trainer, names: Iterable[str]) -> None:
+    """Keep scalars out of what a spawned process hands back to its parent."""
+    for name in names if _is_spawned(trainer) else ():
+        trainer.callback_metrics.pop(name, None)
 
 
 def users_scalars(trainer: Trainer, ours: set[str]) -> dict[str, float]:

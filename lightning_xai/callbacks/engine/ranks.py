@@ -48,3 +48,9 @@ def _portable(error: Exception) -> Exception:
     except (pickle.PickleError, TypeError, AttributeError):
         return RuntimeError(f"{type(error).__name__}: {error}")
     return copy
+
+
+def is_sharded(trainer: Trainer) -> bool:
+    """Tell whether each rank holds only part of the weights, so that none can call the model on its own."""
+    kinds = " ".join(kind.__name__ for kind in type(trainer.strategy).__mro__)
+    return any(name in kinds for name in ("FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy"))

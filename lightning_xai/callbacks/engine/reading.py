@@ -61,6 +61,14 @@ class Reading:
             regions={name: mask[rows] for name, mask in self.regions.items()},
         )
 
+    def joined(self, columns: Mapping[str, pa.Array], groups: str | None) -> "Reading":
+        """Return it with further attributes, of which one may be the groups."""
+        return replace(
+            self,
+            attributes={**columns, **self.attributes},
+            groups=self.groups if groups is None else columns[groups],
+        )
+
 
 def _named_fields(batch: Any) -> dict[Any, Any]:
     """Return a batch's fields by name, with those of dicts inside it, as in `(x, y, meta)`."""
@@ -127,6 +135,7 @@ class BatchReader:
     attributes: Mapping[str, Selector]
     regions: Mapping[str, Any]
     class_names: Sequence[str] | None
+    multilabel: Mapping[str, int]
 
     def field(self, batch: Any, argument: str) -> Any:
         """Return the batch's `inputs` or `labels`, as it holds them."""
@@ -163,6 +172,13 @@ class BatchReader:
 
     def _classes(self, labels: Any) -> Tensor:
         values = to_numpy(labels)
+        if self.multilabel and self.class_names is not None:
+            if values.shape[1:] != (len(self.class_names),):
+                raise ValueError(
+                    f"With `multilabel`, `labels` must have a 0 or 1 for each of the {len(self.class_names)} "
+                    f"`class_names`, got shape {values.shape}."
+                )
+            return as_classes(values.reshape(-1), "labels").view(values.shape)
         if self.class_names is not None and values.size and isinstance(values.flat[0], str):
             index = {name: number for number, name in enumerate(self.class_names)}
             for name in set(values.tolist()) - set(index):

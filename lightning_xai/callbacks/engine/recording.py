@@ -2,20 +2,22 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from torch import Tensor
 
 from lightning_xai.callbacks.engine.identity import Order, number_twins
 from lightning_xai.callbacks.engine.passes import Pass
 from lightning_xai.callbacks.engine.ranks import gather
 from lightning_xai.callbacks.engine.reading import IGNORED_LABEL, Reading
 from lightning_xai.callbacks.engine.samples import Batch, Keeper
+from lightning_xai.callbacks.engine.stages import Stage
 from lightning_xai.functional.predictions import predictions
+from lightning_xai.model.classifier import Classifier
 from lightning_xai.model.outputs import count_classes
-from lightning_xai.model.tap import Call
 from lightning_xai.records.columns import id_keys, repeated, scramble
 from lightning_xai.records.ledger import LedgerBuilder, column, stack
 
@@ -40,25 +42,27 @@ class Recording:
 
     Attributes:
         current: The pass.
+        stage: What it is about.
         faults: Why a callback was skipped in it, by the callback's name.
         seconds: What each callback has cost in it.
     """
 
-    def __init__(self, current: Pass, loader: Any) -> None:
-        self.current = current
+    def __init__(self, current: Pass, stage: Stage) -> None:
+        self.current, self.stage = current, stage
         self.faults: dict[str, str] = {}
         self.seconds: dict[str, float] = defaultdict(float)
-        self._order = Order(loader, current.trainer.global_rank, current.trainer.world_size)
+        self._order = Order(stage.loader, current.trainer.global_rank, current.trainer.world_size)
         self._rows = LedgerBuilder()
         self._measured: dict[str, LedgerBuilder] = defaultdict(LedgerBuilder)
 
-    def record(self, reading: Reading, calls: list[Call], step_output: Any, replay: bool) -> Batch | None:
+    def record(self, reading: Reading, logits: Tensor, model: Classifier | None) -> Batch | None:
         """Add a batch's rows, and return its real samples if it has any."""
-        current = self.current
-        logits = current.listener.hear(calls, step_output, reading.inputs, reading.original, replay)
-        self._name_classes(count_classes(logits))
-        current.has_pictures = getattr(reading.inputs, "ndim", 0) >= 3
-        model = current.model = current.listener.classifier(calls) if replay else None
+        current, label = self.current, self.stage.column
+        self._name_classes(logits)
+        if label is not None:
+            reading, logits = replace(reading, labels=reading.labels[:, label]), logits[:, label, None]
+            model = model and replace(model, column=label)
+        current.has_pictures, current.model = getattr(reading.inputs, "ndim", 0) >= 3, model
         positions, real = self._order.advance(len(logits))
         real &= reading.labels.numpy() != IGNORED_LABEL
         if not real.any():
@@ -71,6 +75,8 @@ class Recording:
             self._order.ids(positions, reading.inputs, reading.labels) if reading.ids is None else reading.ids
         )
         results = predictions(logits, reading.labels)
+        if metadata := current.recorder.metadata:
+            reading = reading.joined(metadata.lookup(ids), current.recorder.metadata_groups)
         groups = {} if reading.groups is None else {"group": reading.groups}
         self._rows.append({"id": ids, **vars(results), **groups, **reading.attributes, _POSITION: positions})
         draws = scramble(id_keys(ids), current.recorder.seed)
@@ -91,11 +97,14 @@ class Recording:
         if columns:
             self._measured[owner].append({f"{owner}/{name}": values for name, values in columns.items()})
 
-    def _name_classes(self, count: int) -> None:
-        given = self.current.recorder.reader.class_names
+    def _name_classes(self, logits: Tensor) -> None:
+        given, column = self.current.recorder.reader.class_names, self.stage.column
+        count = count_classes(logits) if column is None else logits.shape[1]
         if given is not None and len(given) != count:
             raise ValueError(f"`class_names` must name the model's {count} classes, got {len(given)} names.")
-        self.current.class_names = self.current.class_names or list(given or map(str, range(count)))
+        if not self.current.class_names:
+            names = list(given or map(str, range(count)))
+            self.current.class_names = names if column is None else [f"not {names[column]}", names[column]]
 
     def close(self) -> bool:
         """Gather all ranks' rows and kept samples into the pass. Return whether it has any samples."""

@@ -1,0 +1,82 @@
+"""The script that the tests launch: `distributed_job.py SCENARIO STRATEGY DEVICES NODES`."""
+
+import sys
+from pathlib import Path
+
+import lightning as L
+import torch
+from kit import QUIET, Module, dict_loader, every_observer, images, loader
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.strategies import DDPStrategy
+from torch.utils.data import DataLoader, IterableDataset
+
+import lightning_xai as xai
+
+
+class Scripted(Module):
+    """Its weights change by a fixed rule, so that they are the same on any number of devices."""
+
+    def training_step(self, batch, batch_idx):
+        return 0 * self.loss(batch)
+
+    def validation_step(self, batch, batch_idx, dataloader_idx=0):
+        self.loss(batch)
+
+    test_step = validation_step
+
+    def on_train_epoch_start(self):
+        self.net[1].eval()
+        self.net[3].weight.data += 0.02 * self.net[3].weight.data.roll(1, 0)
+
+
+class Stream(IterableDataset):
+    """Gives every rank all samples, or rank 0 three times as many as rank 1."""
+
+    def __init__(self, sharded):
+        self.sharded = sharded
+
+    def __iter__(self):
+        rows = range(23)
+        if self.sharded and torch.distributed.is_initialized():
+            rows = rows[17:] if torch.distributed.get_rank() else rows[:17]
+        pixels, labels = images(23)
+        return ((pixels[row], labels[row]) for row in rows)
+
+
+def main(scenario, strategy, devices, nodes):
+    torch.set_num_threads(1)
+    if strategy == "inference":  # Lightning leaves inference mode on unless the backend is exactly "gloo"
+        strategy = DDPStrategy(process_group_backend="cpu:gloo")
+    callbacks = every_observer()
+    data = {
+        "odd": dict_loader(23, 5),
+        "shuffled": dict_loader(23, 5, shuffle=True),
+        "uneven": DataLoader(Stream(True), 5),
+        "repeated": DataLoader(Stream(False), 5),
+        "one": loader(1),
+    }
+    if scenario == "gate":
+        callbacks += [xai.Gate("fgsm/val/accuracy", min=1.1, patience=1), ModelCheckpoint(save_last=True)]
+    callbacks.append(EarlyStopping(f"fgsm/val{'_odd' * (scenario == 'equal')}/accuracy"))
+    logger = TensorBoardLogger("logs", "", version=f"{devices}x{nodes}")
+    trainer = L.Trainer(
+        callbacks=callbacks,
+        strategy=strategy,
+        devices=devices,
+        num_nodes=nodes,
+        max_epochs=2,
+        logger=logger,
+        **QUIET,
+    )
+    module = Scripted()
+    try:
+        trainer.fit(module, loader(8), data if scenario == "equal" else data["odd"])
+        trainer.test(module, data["odd"], verbose=False)
+    except xai.GateFailed:
+        Path(f"failed_{trainer.global_rank}").touch()
+        raise
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:3], *map(int, sys.argv[3:]))

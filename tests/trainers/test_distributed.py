@@ -1,0 +1,88 @@
+"""Real processes on Lightning's own DDP."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from kit import events, figures
+
+import lightning_xai as xai
+
+HERE = Path(__file__).parent
+pytestmark = pytest.mark.xdist_group("distributed")
+
+
+def launch(scenario, strategy, devices, nodes=1, folder="."):
+    """Run the job on each node, and return the exit codes and what they printed."""
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    command = [sys.executable, HERE / "distributed_job.py", scenario, strategy, str(devices), str(nodes)]
+    shared = {
+        **os.environ,
+        "PYTHONPATH": str(HERE.parent),
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+    }
+    logs = [Path(folder, f"node_{node}.log") for node in range(nodes)]
+    processes = []
+    for node, log in enumerate(logs):
+        with log.open("w") as file:
+            environment = shared | {"NODE_RANK": str(node)}
+            processes.append(subprocess.Popen(command, cwd=folder, env=environment, stdout=file, stderr=file))
+    try:
+        return [process.wait(120) for process in processes], "".join(log.read_text() for log in logs)
+    finally:
+        for process in processes:
+            process.kill()
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("alone")
+    codes, printed = launch("equal", "auto", 1, folder=folder)
+    assert codes == [0], printed
+    return xai.load_run(folder / "logs/1x1").passes
+
+
+@pytest.mark.parametrize(
+    ("strategy", "devices", "nodes"), [("inference", 2, 1), ("ddp_spawn", 2, 1), ("ddp", 1, 2)]
+)
+def test_numbers_probes_and_maps_equal_those_of_one_process(alone, strategy, devices, nodes):
+    codes, printed = launch("equal", strategy, devices, nodes)
+    assert not any(codes), printed
+    shared = xai.load_run(f"logs/{devices}x{nodes}").passes
+    assert [one.stage for one in shared] == [one.stage for one in alone]
+    assert any("saliency/val_odd/drift" in one.scalars for one in shared)
+    for ours, expected in zip(shared, alone, strict=True):
+        scalars = [figures(one.scalars) for one in (ours, expected)]
+        assert scalars[0] == pytest.approx(scalars[1], abs=1e-4, nan_ok=True)
+        ledgers = [
+            one.ledger().sort_by("id").select(["id", "label", "prediction"]) for one in (ours, expected)
+        ]
+        assert ledgers[0].equals(ledgers[1])
+        arrays = ours.arrays()
+        for name, values in expected.arrays().items():
+            same = (
+                np.allclose(arrays[name], values, atol=1e-4, equal_nan=True)
+                if values.dtype.kind == "f"
+                else None
+            )
+            assert np.array_equal(arrays[name], values) if same is None else same, name
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])
+def test_a_failing_gate_fails_every_rank_after_all_is_written(strategy):
+    codes, printed = launch("gate", strategy, 2)
+    assert codes == [1] and "below min=1.1" in printed
+    verdict = json.loads(Path("logs/2x1/xai/verdict.json").read_text())
+    assert verdict["finished"] and not verdict["passed"] and verdict["gates"][0]["epoch"] == 0
+    assert Path("logs/2x1/checkpoints/last.ckpt").exists()
+    assert "fgsm/val/accuracy" in events("logs/2x1").Tags()["scalars"]
+    if strategy == "ddp":
+        assert Path("failed_0").exists() and Path("failed_1").exists()
