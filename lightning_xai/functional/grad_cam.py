@@ -94,7 +94,8 @@ def faithful_variant(model: Model, inputs: Tensor | np.ndarray) -> Variant | Non
     """Return the variant that suits the model's head, or None while its gradients are all zero.
 
     Behind global pooling a channel's gradient has one sign, and Grad-CAM's mean keeps it. Behind a flatten
-    the signs differ by position and cancel in the mean, so HiResCAM is returned.
+    the signs differ by position and cancel in the mean, so HiResCAM is returned. On a transformer's tokens
+    HiResCAM follows the few that attention reads, which are often background, so they get Grad-CAM.
     """
     classifier = Classifier.of(model)
     with classifier.observed():
@@ -104,7 +105,8 @@ def faithful_variant(model: Model, inputs: Tensor | np.ndarray) -> Variant | Non
     total = float(gradient.abs().sum())
     if not total > 0:
         return None
-    return "grad_cam" if float(gradient.sum(2).abs().sum()) > 0.9 * total else "hires_cam"
+    keeps_sign = float(gradient.sum(2).abs().sum()) > 0.9 * total
+    return "grad_cam" if keeps_sign or sites[0].layout == "tokens" else "hires_cam"
 
 
 def _read(

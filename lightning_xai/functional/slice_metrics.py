@@ -10,7 +10,6 @@ from lightning_xai.functional.class_figures import ClassFigures, class_figures
 from lightning_xai.functional.custom_metrics import Metrics, metric_columns, name_metrics
 from lightning_xai.functional.intervals import Estimate
 from lightning_xai.functional.slicing import (
-    Bins,
     By,
     Partition,
     by_class,
@@ -20,6 +19,7 @@ from lightning_xai.functional.slicing import (
     partitions,
 )
 from lightning_xai.model.outputs import NO_PREDICTION, as_classes
+from lightning_xai.records.bins import Bins
 from lightning_xai.records.columns import as_column, as_texts, concatenate, encode, to_numpy
 from lightning_xai.records.names import check_count
 

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from lightning_xai.records.bins import Bins, bin_edges, bin_names
 from lightning_xai.records.columns import as_column, as_texts, encode, is_numeric
 from lightning_xai.records.names import MISSING, escape, suggest
 
-Bins = int | Sequence[float]
 MOST_SLICES = 10_000
 _MOST_FRACTIONS = 20  # a column with more distinct fractions than this is a measurement, not a category
 
@@ -109,34 +109,6 @@ def _by_bin(name: str, column: pa.Array, bins: Bins) -> Partition:
     codes = np.where(np.isnan(numbers), len(edges) + 1, np.searchsorted(edges, numbers))
     codes, present = encode(pa.array(codes))
     return Partition((name,), [(names[index],) for index in present.to_pylist()], codes)
-
-
-def bin_edges(name: str, numbers: np.ndarray, bins: Bins) -> np.ndarray:
-    """Return increasing inner edges, in the dtype of `numbers` so that a value on an edge equals it."""
-    if isinstance(bins, int) and bins >= 2:
-        known = numbers[np.isfinite(numbers)]
-        cuts = np.quantile(known, np.arange(1, bins) / bins) if len(known) else known
-        digits = next((n for n in range(3, 17) if _rounds_safely(cuts, n, known)), 17)
-        return np.unique(np.array([f"{cut:.{digits}g}" for cut in cuts], dtype=numbers.dtype))
-    edges = np.asarray(bins)
-    if edges.ndim != 1 or edges.dtype.kind not in "iuf" or not len(edges) or not (np.diff(edges) > 0).all():
-        raise ValueError(f"Bins of {name!r} must be a count of at least 2 or increasing edges, got {bins!r}.")
-    return edges.astype(numbers.dtype)
-
-
-def _rounds_safely(cuts: np.ndarray, digits: int, known: np.ndarray) -> bool:
-    """Tell whether short edges, which read well in a name, move at most 1% of the samples to another bin."""
-    short = np.array([f"{cut:.{digits}g}" for cut in cuts], dtype=known.dtype)
-    return all(
-        np.count_nonzero((known <= a) != (known <= b)) <= len(known) / 100
-        for a, b in zip(cuts, short, strict=True)
-    )
-
-
-def bin_names(edges: np.ndarray) -> list[str]:
-    """Return a name such as `(18, 40]` for each bin."""
-    texts = ["-inf", *(np.format_float_positional(edge, trim="-") for edge in edges), "inf"]
-    return [f"({low}, {high}]" for low, high in pairwise(texts)]
 
 
 def cross(partitions: Sequence[Partition]) -> Partition:

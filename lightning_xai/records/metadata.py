@@ -5,6 +5,7 @@ import io
 import os
 import re
 from typing import Any
+from unicodedata import normalize
 
 import fsspec
 import numpy as np
@@ -17,6 +18,7 @@ from lightning_xai.records.ledger import CORE_COLUMNS
 from lightning_xai.records.names import suggest
 
 _SEPARATORS = ",;\t|"
+_NUMBER = re.compile(r"-?((0|[1-9][0-9]*)([.,][0-9]+)?|\.[0-9]+)(e[-+]?[0-9]+)?")
 _NO_NUMBER = ("NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None", "-")
 
 
@@ -125,24 +127,25 @@ def _read_csv(content: bytes, key: str) -> dict[str, pa.Array]:
 
 def _typed(name: str, cells: list[Any]) -> pa.Array:
     """Return a column as flags or numbers if all of it reads so. Codes such as 007 stay text."""
-    texts, present = pa.array(cells, pa.string()), set(cells) - {None, *_NO_NUMBER}
-    known = pc.if_else(pc.is_in(texts, pa.array(_NO_NUMBER)), None, texts)
-    if present and {cell.lower() for cell in present} <= {"true", "false"}:
-        return known.cast(pa.bool_())
-    if not present or any(re.match(r"0[\dxX]", cell) for cell in present):
-        return texts
-    with_comma = sorted(cell for cell in present if "," in cell)
-    if with_comma and all(re.fullmatch(r"[-+]?\d[\d.,]*", cell) for cell in present):
-        grouped = all(re.fullmatch(r"[-+]?[1-9]\d{0,2}(,\d{3})+", cell) for cell in with_comma)
-        if grouped or any("." in cell for cell in present):
-            raise ValueError(
-                f"Column {name!r} of `metadata` has {with_comma[0]!r}, which can be read in two ways. "
-                "Write numbers without thousands separators, and with a decimal point."
-            )
-        known = pc.replace_substring(known, ",", ".")
-    for kind in (pa.int64(), pa.float64()):
-        try:
-            return known.cast(kind)
-        except pa.ArrowInvalid:
-            continue
-    return texts
+    plain = {cell: normalize("NFKC", cell).lower() for cell in set(cells) - {None, *_NO_NUMBER}}
+    if plain and set(plain.values()) <= {"true", "false"}:
+        return pa.array(map(plain.get, cells), pa.string()).cast(pa.bool_())
+    odd = sorted(cell for cell, text in plain.items() if not _NUMBER.fullmatch(text))
+    if odd and sum(bool(re.fullmatch(r"-?\d+[.,]\d+", text)) for text in plain.values()) > len(plain) / 2:
+        raise ValueError(
+            f"Column {name!r} of `metadata` holds measurements, but also {odd[0]!r}. Write plain numbers, "
+            "without units or thousands separators, and leave missing ones empty."
+        )
+    if odd or not plain:
+        return pa.array(cells, pa.string())
+    commas = sorted(text for text in plain.values() if "," in text)
+    grouped = all(re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", text) for text in commas)
+    if commas and (grouped or any("." in text for text in plain.values())):
+        raise ValueError(
+            f"Column {name!r} of `metadata` has {commas[0]!r}, which can be read in two ways. "
+            "Write numbers without thousands separators, and with a decimal point."
+        )
+    numbers = pc.replace_substring(pa.array(map(plain.get, cells), pa.string()), ",", ".")
+    if any(not text.lstrip("-").isdecimal() for text in plain.values()):
+        return numbers.cast(pa.float64())
+    return numbers.cast(pa.int64()) if max(map(len, plain.values())) <= 18 else numbers

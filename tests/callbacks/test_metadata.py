@@ -70,6 +70,7 @@ def test_dataset_indices_serve_as_ids_and_a_column_as_groups():
         ("Patients, 2026\n" + CLEAN, "Remove any lines above the header"),
         (CLEAN.replace('"a, b"', "a, b"), "Line 3 .* has 7 fields"),
         (CLEAN.replace("12.25", '"1,225"'), "'1,225', which can be read in two ways"),
+        (CLEAN.replace("12.25", "#DIV/0!"), "holds measurements, but also '#DIV/0!'"),
         (CLEAN.encode("utf-16"), "CSV UTF-8"),
         (CLEAN.splitlines()[0], "has no rows"),
     ],

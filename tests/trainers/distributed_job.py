@@ -8,7 +8,8 @@ import torch
 from kit import QUIET, Module, dict_loader, every_observer, images, loader
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import TensorBoardLogger
-from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, IterableDataset
 
 import lightning_xai as xai
@@ -44,8 +45,30 @@ class Stream(IterableDataset):
         return ((pixels[row], labels[row]) for row in rows)
 
 
+class Sharded(Scripted):
+    def configure_model(self):
+        fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
+
+    def on_train_epoch_start(self):
+        self.net[1].eval()
+
+
+def sharded(devices):
+    """Record a model whose weights are split over the ranks, and see an explainer refused."""
+
+    def trainer(*callbacks):
+        logger = TensorBoardLogger("logs", "", version=f"{devices}x1")
+        split = ModelParallelStrategy(devices, 1)
+        return L.Trainer(callbacks=list(callbacks), strategy=split, devices=devices, logger=logger, **QUIET)
+
+    trainer(xai.SliceMetrics("camera"), xai.PairedErrors()).validate(Sharded(), dict_loader(23, 5))
+    trainer(xai.Saliency()).validate(Sharded(), dict_loader(23, 5))
+
+
 def main(scenario, strategy, devices, nodes):
     torch.set_num_threads(1)
+    if scenario == "sharded":
+        return sharded(devices)
     if strategy == "inference":  # Lightning leaves inference mode on unless the backend is exactly "gloo"
         strategy = DDPStrategy(process_group_backend="cpu:gloo")
     callbacks = every_observer()

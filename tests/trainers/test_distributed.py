@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from kit import events, figures
+from kit import dict_loader, evaluate, events, figures, network
 
 import lightning_xai as xai
 
@@ -86,3 +86,10 @@ def test_a_failing_gate_fails_every_rank_after_all_is_written(strategy):
     assert "fgsm/val/accuracy" in events("logs/2x1").Tags()["scalars"]
     if strategy == "ddp":
         assert Path("failed_0").exists() and Path("failed_1").exists()
+
+
+def test_a_sharded_model_is_recorded_and_an_explainer_refuses_it():
+    codes, printed = launch("sharded", "", 2)
+    assert codes == [1] and "Saliency must call the model, which this strategy shards" in printed, printed
+    expected = evaluate(network(), dict_loader(23, 5), xai.SliceMetrics("camera")).scalars
+    assert figures(xai.load_run("logs/2x1").last().scalars) == pytest.approx(figures(expected), nan_ok=True)
