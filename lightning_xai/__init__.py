@@ -9,17 +9,25 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from lightning_xai import functional as functional
     from lightning_xai.callbacks import *  # noqa: F403
+    from lightning_xai.functional.anchors import Anchor as Anchor
     from lightning_xai.functional.conditions import *  # noqa: F403
+    from lightning_xai.maskers.image import ImageMasker as ImageMasker
+    from lightning_xai.maskers.tabular import TabularMasker as TabularMasker
+    from lightning_xai.maskers.text import TextMasker as TextMasker
     from lightning_xai.records.ledger import SampleMismatch as SampleMismatch
     from lightning_xai.records.report import Report as Report
     from lightning_xai.records.run import load_run as load_run
 
 _EXPORTS = {
     "callbacks": (
-        "FGSM Gate GateFailed GradCAM Interventions Occlusion PairedErrors Recorder Saliency SliceMetrics "
-        "evaluate"
+        "Anchors FGSM Gate GateFailed GradCAM Interventions LIME Occlusion PairedErrors Recorder Saliency "
+        "SliceMetrics evaluate"
     ),
     "functional.conditions": "Blur Brightness Contrast Cover JPEG Noise ReplaceBackground Shift",
+    "functional.anchors": "Anchor",
+    "maskers.image": "ImageMasker",
+    "maskers.tabular": "TabularMasker",
+    "maskers.text": "TextMasker",
     "records.ledger": "SampleMismatch",
     "records.report": "Report",
     "records.run": "load_run",

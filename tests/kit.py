@@ -109,7 +109,11 @@ OBSERVERS = [
     for name in xai.__all__
     if isinstance(kind := getattr(xai, name), type) and issubclass(kind, Observer)
 ]
-_ARGUMENTS = {"Interventions": {"conditions": {"noise": xai.Noise(0.2), "dark": xai.Brightness(0.5)}}}
+_ARGUMENTS = {
+    "Interventions": {"conditions": {"noise": xai.Noise(0.2), "dark": xai.Brightness(0.5)}},
+    "LIME": {"masker": xai.ImageMasker("grid", 0, count=4)},
+    "Anchors": {"masker": xai.ImageMasker("grid", 0, count=4)},
+}
 
 
 def make(kind, **options):
@@ -159,3 +163,56 @@ def stroke_model(kind):
     linear.weight.data = torch.tensor(weights[kind][0], dtype=torch.float32).view(1, 64)
     linear.bias.data.fill_(weights[kind][1])
     return nn.Sequential(nn.Flatten(), linear)
+
+
+FROG = [0.000444, 0.001989, 0.042633, 0.033226, 0.879853, 0.958524, 0.986611, 0.988863]
+FROG += [0.000794, 0.001239, 0.024486, 0.018585, 0.977022, 0.991281, 0.994823, 0.995450]
+QUARTERS = torch.arange(4).view(2, 2).repeat_interleave(2, 0).repeat_interleave(2, 1)
+
+
+class Frog(nn.Module):
+    """The probabilities of two classes for each choice of an image's four quarters."""
+
+    def forward(self, pixels):
+        bits = (pixels[:, 0, ::2, ::2].flatten(1) > 0).long()
+        frog = torch.tensor(FROG, dtype=torch.float64)[(bits * torch.tensor([8, 4, 2, 1])).sum(1)]
+        return torch.stack([1 - frog, frog], 1)
+
+
+def sentiment(texts):
+    """Negative, neutral or positive: "good" and "bad" decide, and "not" flips either."""
+    words = [text.split() for text in texts]
+    moods = [(("good" in w) - ("bad" in w)) * (-1 if "not" in w else 1) for w in words]
+    return np.eye(3)[np.array(moods) + 1] * 0.97 + 0.01
+
+
+def tokenizer():
+    """A WordPiece tokenizer in which "unwatchable" is three tokens."""
+    from transformers import BertTokenizer
+
+    tokens = "[PAD] [UNK] [CLS] [SEP] [MASK] the movie was not good bad fine un ##watch ##able , . a book"
+    return BertTokenizer({token: index for index, token in enumerate(tokens.split())})
+
+
+def bert():
+    import transformers
+
+    config = transformers.BertConfig(
+        vocab_size=20, hidden_size=16, num_hidden_layers=1, num_attention_heads=2, initializer_range=0.5
+    )
+    return transformers.BertForSequenceClassification(config).eval()
+
+
+class Spy:
+    """A model that remembers what it was asked."""
+
+    def __init__(self, model):
+        self.model, self.batches = model, []
+
+    def __call__(self, inputs):
+        self.batches.append(inputs)
+        return self.model(inputs)
+
+    @property
+    def queries(self):
+        return sum(map(len, self.batches))

@@ -1,10 +1,12 @@
 """The callbacks. This is the only package that knows Lightning."""
 
+from lightning_xai.callbacks.anchors import Anchors
 from lightning_xai.callbacks.evaluate import evaluate
 from lightning_xai.callbacks.fgsm import FGSM
 from lightning_xai.callbacks.gate import Gate
 from lightning_xai.callbacks.grad_cam import GradCAM
 from lightning_xai.callbacks.interventions import Interventions
+from lightning_xai.callbacks.lime import LIME
 from lightning_xai.callbacks.occlusion import Occlusion
 from lightning_xai.callbacks.paired_errors import PairedErrors
 from lightning_xai.callbacks.recorder import Recorder
@@ -14,6 +16,8 @@ from lightning_xai.callbacks.verdicts import GateFailed
 
 __all__ = [
     "FGSM",
+    "LIME",
+    "Anchors",
     "Gate",
     "GateFailed",
     "GradCAM",

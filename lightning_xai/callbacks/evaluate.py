@@ -1,41 +1,49 @@
 """Running the callbacks on any model, without a training run."""
 
 import copy
+import inspect
 from collections.abc import Iterable, Sequence
+from functools import partial
 from importlib import import_module
 from typing import Any
 
 import lightning.pytorch
 from lightning.pytorch import Callback, LightningModule
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader
 
+from lightning_xai.callbacks.engine.reading import named_fields
 from lightning_xai.callbacks.gate import Gate
 from lightning_xai.callbacks.recorder import Recorder
 from lightning_xai.callbacks.verdicts import raise_if_broken
 from lightning_xai.model.classifier import Classifier
 from lightning_xai.model.isolation import private_randomness
-from lightning_xai.model.routes import direct, user_route
+from lightning_xai.model.routes import user_route
 from lightning_xai.records.report import Report
 
 
 class _Evaluated(LightningModule):
-    """Gives a plain module a validation step."""
+    """Gives a plain module a validation step, which passes it the fields that its `forward` names."""
 
     def __init__(self, model: nn.Module, recorder: Recorder) -> None:
         super().__init__()
         self.evaluated_model, self._recorder = model, recorder
+        self._parameter_names = (
+            [] if isinstance(model, ScriptModule) else list(inspect.signature(model.forward).parameters)[1:]
+        )
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> dict[str, Any]:
-        forward = self._recorder.forward
-        route = direct if forward is None else user_route(forward)
-        inputs = self._recorder.reader.field(batch, "inputs")
-        return {
-            "logits": Classifier(lambda x: route(self.evaluated_model, x), self.evaluated_model).scores(
-                inputs
-            )
+        model, forward, reader = self.evaluated_model, self._recorder.forward, self._recorder.reader
+        inputs, labels = (reader.field(batch, name) for name in ("inputs", "labels"))
+        further = {  # such as an attention mask
+            name: value
+            for name, value in (named_fields(batch) if forward is None else {}).items()
+            if name in self._parameter_names and value is not inputs and value is not labels
         }
+        call = partial(model, **further) if forward is None else partial(user_route(forward), model)
+        return {"logits": Classifier(call, model).scores(inputs)}
 
 
 def evaluate(

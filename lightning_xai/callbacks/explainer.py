@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,28 +12,27 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from lightning_xai.callbacks.base import Observer, evenly_spaced
+from lightning_xai.callbacks.base import evenly_spaced
 from lightning_xai.callbacks.engine.passes import Pass
-from lightning_xai.callbacks.engine.samples import Batch, Sample
+from lightning_xai.callbacks.engine.samples import Sample
 from lightning_xai.callbacks.filmstrips import MOST_FRAMES, MOST_ROWS, filmstrip
 from lightning_xai.callbacks.frames import MEASURES, Explained, Frame, compare, mean_of_defined
+from lightning_xai.callbacks.probing import SHOWN_CARDS, Prober, Samples, card_title, labels_and_regions
 from lightning_xai.callbacks.recorder import recorder_of
 from lightning_xai.functional.drift import is_empty, region_share
-from lightning_xai.functional.explanation import Explanation
+from lightning_xai.functional.explanation import Explanation, PartsExplanation
 from lightning_xai.functional.slicing import by_class
 from lightning_xai.model.classifier import Classifier
 from lightning_xai.model.outputs import target_score
 from lightning_xai.model.pixels import map_shape
 from lightning_xai.records import ledger
 from lightning_xai.records.columns import to_numpy
-from lightning_xai.records.names import check_choice, check_count, escape
-from lightning_xai.records.report import Report, Table
+from lightning_xai.records.names import check_count, escape
+from lightning_xai.records.report import Deck, Report, Table
 from lightning_xai.records.run import load_pass
 
-Samples = Literal["probes", "all"]
 
-
-class Explainer(Observer):
+class Explainer(Prober):
     """The base of the callbacks that make a map per sample.
 
     Args:
@@ -46,7 +45,6 @@ class Explainer(Observer):
         name: As for every callback.
     """
 
-    calls_model = uses_probes = True
     signed = False
 
     def __init__(
@@ -58,12 +56,11 @@ class Explainer(Observer):
         every_n_epochs: int = 1,
         name: str | None = None,
     ) -> None:
-        super().__init__(every_n_epochs, name)
-        check_choice("samples", samples, ("probes", "all"))
+        super().__init__(samples, every_n_epochs, name)
         check_count("pinned", pinned, 0)
         if target is not None:
             check_count("target", target, 0)
-        self.samples, self.target, self.pinned = samples, target, pinned
+        self.target, self.pinned = target, pinned
 
     def explain(
         self, model: Classifier, inputs: Tensor, target: Tensor, regions: Mapping[str, Tensor], current: Pass
@@ -95,38 +92,38 @@ class Explainer(Observer):
             figures[f"region/{escape(name)}"] = region_share(explanation.values, mask, map_shape(inputs))
         return explanation, figures
 
-    def measure(self, batch: Batch, current: Pass) -> Mapping[str, Any]:
-        if self.samples == "probes" or current.rehearsal:
-            return {}
-        return self._run(batch.model, batch.inputs, batch.labels, batch.regions, current)[1]
+    def figures_of(
+        self, model: Classifier, inputs: Any, labels: Tensor, regions: Mapping[str, Tensor], current: Pass
+    ) -> Mapping[str, Any]:
+        return self._run(model, inputs, labels, regions, current)[1]
 
     def finish(self, current: Pass) -> None:
-        current.recorder.check_probes(current)
+        super().finish(current)
+        shown = {probe.id for probe in current.probes[:SHOWN_CARDS]}
 
-        def explain(probes: list[Sample]) -> list[Explained]:
-            assert current.model is not None
-            extras = tuple(map(_stack, zip(*(probe.extras for probe in probes), strict=True)))
-            regions = {name: _stack([probe.regions[name] for probe in probes]) for name in probes[0].regions}
-            inputs, labels = (
-                _stack([probe.inputs for probe in probes]),
-                torch.tensor([p.label for p in probes]),
-            )
-            result, figures = self._run(
-                replace(current.model, extras=extras), inputs, labels, regions, current
-            )
+        def explain(model: Classifier, inputs: Any, probes: list[Sample]) -> list[Explained]:
+            result, figures = self._run(model, inputs, *labels_and_regions(probes), current)
             scores = target_score(result.logits, result.target, "probability").tolist()
-            return [
-                Explained(
-                    to_numpy(values.float()),
-                    probe.label,
-                    probe.prediction,
-                    score,
-                    {k: float(v[row]) for k, v in figures.items()},
-                )
-                for row, (probe, values, score) in enumerate(zip(probes, result.values, scores, strict=True))
-            ]
+            columns = {name: values.double().tolist() for name, values in figures.items()}
+            explained = []
+            for row, (probe, values) in enumerate(zip(probes, to_numpy(result.values.float()), strict=True)):
+                own = {name: column[row] for name, column in columns.items()}
+                one = Explained(values, probe.label, probe.prediction, scores[row], own)
+                if isinstance(result, PartsExplanation):
+                    one = replace(
+                        one,
+                        values=values[: len(result.parts[row]) or 1]
+                        if result.values is result.weights
+                        else values,
+                        strongest=", ".join(f"{name} ({weight:+.3f})" for name, weight in result.top(row, 5)),
+                        card=result.card(row, card_title(current, probe), current.space)
+                        if probe.id in shown
+                        else None,
+                    )
+                explained.append(one)
+            return explained
 
-        explained = current.share(current.probes, explain, type(self).__name__)
+        explained = self.share(current.probes, explain, current)
         current.notes[self.name] = Frame(
             current.epoch, {str(p.id): e for p, e in zip(current.probes, explained, strict=True)}
         )
@@ -147,6 +144,9 @@ class Explainer(Observer):
         if pinned and (frame := frames.get(pinned["location"])):
             self._add_drift(report, frame, now, "_pinned", moves if frame is previous else None)
         report.tables["probes"] = self._probe_table(current, now, moves or {})
+        if cards := [probe.card for probe in now.probes.values() if probe.card]:
+            note = "Red speaks for the class, blue against." if self.signed else "Longer matters more."
+            report.figures["cards"] = Deck(f"{self.title(current)}, epoch {current.epoch}", note, cards)
         if current.has_pictures:
             strip = [frames[entry["location"]] for entry in shown if entry["location"] in frames]
             self._add_filmstrips(report, current, [*strip, now], previous or None, moves or {})
@@ -233,7 +233,8 @@ class Explainer(Observer):
             move = moves.get(key, {})
             figures = {name: move.get(name, math.nan) for name in MEASURES if moves}
             flags = {"flipped": bool(move.get("flip_rate")), "empty": bool(probe.figures["empty"])}
-            rows.append({**row, **figures, **flags})
+            strongest = {} if probe.strongest is None else {"strongest": probe.strongest}
+            rows.append({**row, **figures, **flags, **strongest})
         rows.sort(key=lambda row: -np.nan_to_num(row.get("drift", 0), nan=-1))
         order = (
             "those that moved most since the previous pass first"
@@ -271,7 +272,3 @@ class Explainer(Observer):
                 self.signed,
                 drifts,
             )
-
-
-def _stack(rows: Sequence[Any]) -> Any:
-    return torch.stack(list(rows)) if isinstance(rows[0], Tensor) else list(rows)

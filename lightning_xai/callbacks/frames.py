@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from lightning_xai.functional.drift import drift
+from lightning_xai.records.report import Card
 from lightning_xai.records.run import StoredPass
 
 MEASURES = ("drift", "rank_correlation", "top_k_overlap", "centre_shift")
@@ -21,6 +22,8 @@ class Explained:
     prediction: int
     score: float
     figures: dict[str, float] = field(default_factory=dict)
+    strongest: str | None = None
+    card: Card | None = None
 
 
 @dataclass(frozen=True)

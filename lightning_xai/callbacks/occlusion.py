@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from lightning_xai.callbacks.frames import mean_of_defined
 from lightning_xai.callbacks.recorder import recorder_of
 from lightning_xai.functional.explanation import Explanation
 from lightning_xai.functional.occlusion import occlusion, region_combinations
+from lightning_xai.maskers.base import Masker
 from lightning_xai.model.classifier import Classifier
 from lightning_xai.model.outputs import Score
 from lightning_xai.records.names import check_choice, escape
@@ -35,6 +37,7 @@ class Occlusion(Explainer):
         stride: As in `functional.occlusion`.
         baseline: As in `functional.occlusion`. A list gives several, and their agreement is reported.
         score: `"logit"` or `"probability"`.
+        masker: Hide its parts, and no windows. Texts and rows go through the Recorder's masker by default.
         batch_size: Inputs per call of the model; by default chosen for the device.
         **shared: `samples`, `target`, `pinned`, `every_n_epochs` and `name`, as for every explainer.
     """
@@ -49,13 +52,18 @@ class Occlusion(Explainer):
         *,
         baseline: Any = 0.0,
         score: Score = "logit",
+        masker: Masker | None = None,
         batch_size: int | None = None,
         **shared: Any,
     ) -> None:
         super().__init__(**shared)
         check_choice("score", score, ("logit", "probability"))
         self.options = {"window": window, "stride": stride, "baseline": baseline, "batch_size": batch_size}
-        self.score = score
+        self.score, self.masker = score, masker
+
+    def uses_masker(self, current: Pass) -> bool:
+        sliding = self.options["window"] is not None or current.recorder.reader.regions
+        return self.masker is not None or not (current.has_pictures or sliding)
 
     def title(self, current: Pass) -> str:
         return "Occlusion"
@@ -69,6 +77,10 @@ class Occlusion(Explainer):
     def explain(
         self, model: Classifier, inputs: Tensor, target: Tensor, regions: Mapping[str, Tensor], current: Pass
     ) -> tuple[Explanation, dict[str, Tensor]]:
+        if self.uses_masker(current):
+            masker = self.masker_for(inputs, current)
+            by_part = occlusion(model, inputs, target, score=self.score, masker=masker, **self.options)
+            return replace(by_part, class_names=current.class_names), {}
         result = occlusion(model, inputs, target, score=self.score, regions=regions, **self.options)
         figures = {_drop_name(names): drop for names, drop in result.regions.items()}
         for (i, first), (j, second) in itertools.combinations(enumerate(result.settings), 2):

@@ -15,6 +15,7 @@ from lightning_xai.callbacks.engine.reading import BatchReader, Selector, name_a
 from lightning_xai.callbacks.engine.samples import Batch
 from lightning_xai.callbacks.engine.stages import follow_labels
 from lightning_xai.callbacks.galleries import GALLERY_SIZE, gallery
+from lightning_xai.maskers.base import Masker
 from lightning_xai.model.outputs import NO_PREDICTION, Outputs
 from lightning_xai.model.pixels import PixelSpace
 from lightning_xai.model.routes import Forward
@@ -50,6 +51,7 @@ class Recorder(Observer):
         normalize: The (mean, std) with which pixels became the inputs.
         bounds: The valid range of a pixel, or None.
         regions: By name: a box (top, left, height, width), a mask, or a key or function of the batch.
+        masker: Names the parts of a sample for LIME, Anchors and, on texts and rows, Occlusion and Saliency.
         probes: How many samples the explainers follow (seeded, stratified by label), or their ids.
         seed: Picks the probes and the galleries, and seeds random conditions.
         keep: Delete this run's stored passes but for the last so many of each stage, and those that a
@@ -77,6 +79,7 @@ class Recorder(Observer):
         normalize: tuple[Any, Any] | None = None,
         bounds: tuple[float, float] | None = (0.0, 1.0),
         regions: Mapping[str, Any] | None = None,
+        masker: Masker | None = None,
         probes: int | Sequence[int | str] = 32,
         seed: int = 0,
         keep: int | None = None,
@@ -91,7 +94,7 @@ class Recorder(Observer):
         self._probe_count: Any = probes if self._probe_ids is None else len(self._probe_ids)
         check_count("probes", self._probe_count)
         check_count("keep", 1 if keep is None else keep)
-        self.keep = keep
+        self.keep, self.masker = keep, masker
         key = metadata_id or (ids if isinstance(ids, str) else "id")
         self.metadata = None if metadata is None else Metadata(metadata, key)
         joined = self.metadata.names if self.metadata else []

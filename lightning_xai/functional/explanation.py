@@ -1,16 +1,23 @@
 """The result that every map method returns."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_xai.maskers.base import Parts
 from lightning_xai.model.batching import choose_batch_size, in_batches
 from lightning_xai.model.classifier import Classifier
 from lightning_xai.model.outputs import per_sample_classes
+from lightning_xai.model.pixels import PixelSpace
+from lightning_xai.records.columns import to_numpy
+from lightning_xai.records.report import Card
+from lightning_xai.render.html import to_html
+from lightning_xai.render.parts import class_bars, strongest, weights_card
 
+_MOST_CARDS = 20
 Classes = int | list[int] | Tensor | np.ndarray
 
 
@@ -27,6 +34,48 @@ class Explanation:
     values: Tensor
     target: Tensor
     logits: Tensor
+
+
+@dataclass(frozen=True)
+class PartsExplanation(Explanation):
+    """A signed weight per part. For an image, `values` shares each weight out over the part's pixels.
+
+    Attributes:
+        weights: (N, parts), padded with zeros where a sample has fewer parts than another.
+        parts: Each sample's parts, with their `names`, and for an image its `segments`.
+        class_names: For showing the result.
+    """
+
+    weights: Tensor
+    parts: list[Parts] = field(repr=False)
+    class_names: Sequence[str] | None = field(repr=False)
+
+    def top(self, row: int = 0, count: int = 10) -> list[tuple[str, float]]:
+        """Return one sample's strongest parts by name, with their weights to four decimals."""
+        weights = to_numpy(self.weights[row])
+        return [(self.parts[row].names[i], round(float(weights[i]), 4)) for i in strongest(weights, count)]
+
+    def card(self, row: int, title: str, space: PixelSpace | None = None) -> Card:
+        """Return what is shown of one sample."""
+        parts, errors, target = self.parts[row], self._errors(row), int(self.target[row])
+        whose = f"class {target}" if self.class_names is None else self.class_names[target]
+        return weights_card(
+            ", ".join([f"{title}: weights for {whose}", *self._remarks(row)]),
+            parts,
+            to_numpy(self.weights[row, : len(parts)]),
+            None if errors is None else to_numpy(errors),
+            class_bars(self.logits[row], self.class_names),
+            space,
+        )
+
+    def _errors(self, row: int) -> Tensor | None:
+        return None
+
+    def _remarks(self, row: int) -> list[str]:
+        return []
+
+    def _repr_html_(self) -> str:
+        return to_html([self.card(row, f"Sample {row}") for row in range(min(len(self.parts), _MOST_CARDS))])
 
 
 def explain_in_batches(

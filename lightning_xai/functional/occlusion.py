@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from lightning_xai.functional.drift import cosine
-from lightning_xai.functional.explanation import Classes, Explanation
+from lightning_xai.functional.explanation import Classes, Explanation, PartsExplanation
+from lightning_xai.functional.masking import holds_texts, masked
 from lightning_xai.functional.windows import Size, Windows
+from lightning_xai.maskers.base import Masker
 from lightning_xai.maskers.fills import Fill, describe, fill_for
 from lightning_xai.maskers.regions import Region, region_mask
 from lightning_xai.model.batching import choose_batch_size, in_batches, logits_in_batches
@@ -38,7 +40,7 @@ class OcclusionExplanation(Explanation):
 
 def occlusion(
     model: Model,
-    inputs: Tensor | np.ndarray,
+    inputs: Any,
     target: Classes | None = None,
     *,
     window: Size | list[Size] | None = None,
@@ -46,9 +48,10 @@ def occlusion(
     baseline: Fill | list[Fill] = 0.0,
     score: Score = "logit",
     regions: Mapping[str, Region] | None = None,
+    masker: Masker | None = None,
     outputs: Outputs = "logits",
     batch_size: int | None = None,
-) -> OcclusionExplanation:
+) -> Any:
     """Return each pixel's mean score drop over the windows that cover it (Zeiler and Fergus, 2014).
 
     Costs a forward pass per sample, window and baseline: 49 per image with the defaults.
@@ -63,14 +66,25 @@ def occlusion(
             `"mean"`, `"blur"` or an image. A list gives several.
         score: `"logit"` or `"probability"`.
         regions: Boxes (top, left, height, width) or masks by name, to hide alone and together.
+        masker: Hide one of its parts at a time, and no windows. Texts and DataFrames always go this way. A
+            feature of a row takes the values of 128 background rows, and the drop is their mean.
         outputs: `"probabilities"` if that is what `model` returns.
         batch_size: As in `saliency`.
+
+    Returns:
+        An `OcclusionExplanation`, or with a masker a `PartsExplanation` with the drop of each part.
 
     Example:
         >>> ramp = torch.arange(1.0, 7.0).view(1, 1, 1, 6)
         >>> occlusion(lambda x: x.sum((1, 2, 3)), ramp, window=(1, 3), stride=2).values.tolist()
         [[[6.0, 6.0, 9.0, 12.0, 11.5, 11.0]]]
     """
+    if masker is not None or hasattr(inputs, "iloc") or holds_texts(inputs):
+        if window is not None or stride is not None or regions or describe(baseline) != "0":
+            raise ValueError(
+                "With a masker, its parts and its fill take the place of windows, regions and `baseline`."
+            )
+        return _by_part(model, inputs, masker, target, score, outputs, batch_size)
     classifier = Classifier.of(model, outputs)
     as_given: Callable[[Tensor], Any] = Tensor.numpy if _wants_arrays(classifier, inputs) else lambda x: x
     with classifier.observed():
@@ -112,6 +126,31 @@ def occlusion(
         maps = torch.stack(list(settings.values()), 1)
         agreement = cosine(maps.flatten(2)[:, :, None], maps.flatten(2)[:, None])
         return OcclusionExplanation(maps.mean(1), classes, logits, settings, agreement, by_region)
+
+
+def _by_part(
+    model: Model,
+    inputs: Any,
+    masker: Masker | None,
+    target: Classes | None,
+    score: Score,
+    outputs: Outputs,
+    batch_size: int | None,
+) -> PartsExplanation:
+    with masked(model, inputs, masker, target, outputs, batch_size) as batch:
+        before, drops = target_score(batch.logits, batch.target, score).tolist(), []
+        for row, parts, own in batch:
+
+            def keep(logits: Tensor, wanted: Tensor = batch.target[row]) -> Tensor:
+                return target_score(logits, wanted.expand(len(logits)), score)
+
+            hidden = parts.occlusions(np.random.default_rng(0))
+            after = (
+                parts.score(own, hidden, keep, batch_size).reshape(len(parts), -1) if len(parts) else hidden
+            )
+            drops.append((before[row] - after.astype(float)).mean(1))
+        weights = batch.stack(drops)
+        return PartsExplanation(batch.maps(weights), batch.target, batch.logits, weights, batch.parts, None)
 
 
 def _in_any_sample(windows: Windows) -> Callable[[Tensor, Tensor], Tensor]:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from lightning_xai.functional.explanation import Classes, Explanation, explain_in_batches
 from lightning_xai.model.classifier import Classifier, Model
-from lightning_xai.model.gradients import input_gradient
+from lightning_xai.model.gradients import embedding_gradient, input_gradient
 from lightning_xai.model.outputs import Score, resolve_target, target_score
 
 
@@ -19,7 +19,7 @@ def saliency(
 ) -> Explanation:
     """Return |d score / d input|, with the maximum over channels (Simonyan, Vedaldi and Zisserman, 2014).
 
-    Costs one forward and one backward pass.
+    For token ids it is the gradient by each token's embedding. Costs one forward and one backward pass.
 
     Args:
         model: A module or differentiable function that returns logits.
@@ -35,10 +35,11 @@ def saliency(
     """
 
     def explain(model: Classifier, batch: Tensor, classes: Tensor | None) -> list[Tensor]:
-        logits, gradient = input_gradient(
+        tokens = batch.ndim == 2 and not batch.is_floating_point()
+        logits, gradient = (embedding_gradient if tokens else input_gradient)(
             model, batch, lambda logits: target_score(logits, resolve_target(classes, logits), score)
         )
-        values = gradient.abs().amax(1) if batch.ndim >= 4 else gradient.abs()
+        values = gradient.abs().amax(2 if tokens else 1) if tokens or batch.ndim >= 4 else gradient.abs()
         return [values, resolve_target(classes, logits), logits]
 
     classifier = Classifier.of(model)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lightning_xai.model.classifier import Classifier
+from lightning_xai.model.isolation import hooked
 from lightning_xai.model.outputs import widen
 
 _RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
@@ -87,3 +88,40 @@ def input_gradient(
             "(in a Trainer: Recorder(forward=...)), or use occlusion, which needs no gradient."
         )
     return logits.detach(), gradient
+
+
+def embedding_gradient(
+    model: Classifier, ids: Tensor, objective: Callable[[Tensor], Tensor]
+) -> tuple[Tensor, Tensor]:
+    """Return the logits of token ids, and the gradient by their embeddings, (N, tokens, width)."""
+    embeddings = (
+        [] if model.module is None else [m for m in model.module.modules() if isinstance(m, nn.Embedding)]
+    )
+    sources: list[Tensor] = []
+    logits, turned = torch.empty(0), False
+
+    def keep(module: nn.Module, args: Any, output: Tensor) -> Tensor | None:
+        nonlocal turned
+        matches = [
+            args[0].shape == form.shape and torch.equal(args[0], form.to(args[0])) for form in (ids, ids.T)
+        ]
+        if sources or not any(matches):  # such as the embedding of positions
+            return None
+        turned = not matches[0]
+        sources.append(output.detach().requires_grad_())
+        return sources[0].clone()
+
+    def forward() -> tuple[Tensor, list[Tensor]]:
+        nonlocal logits
+        sources.clear()
+        with hooked(dict.fromkeys(embeddings, keep)):
+            logits = model(ids.clone())
+        return objective(logits), sources
+
+    (gradient,) = differentiate(forward) or [None]
+    if gradient is None:
+        raise ValueError(
+            "Integer inputs have no gradient, and no nn.Embedding of the model looks them up. "
+            "Pass the module itself and not a function, or use occlusion."
+        )
+    return logits.detach(), widen(gradient.transpose(0, 1) if turned else gradient)

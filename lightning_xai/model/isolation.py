@@ -2,8 +2,8 @@
 
 import random
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -92,3 +92,12 @@ def untouched(model: nn.Module | None) -> Iterator[None]:
                 # A cache that grew stays, to agree with the attribute in which the module notes its size.
                 if getattr(module._buffers[name], "shape", buffer.shape) == buffer.shape:
                     module._buffers[name] = buffer
+
+
+@contextmanager
+def hooked(hooks: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+    """Give modules a forward hook each, for the block alone."""
+    with ExitStack() as stack:
+        for module, hook in hooks.items():
+            stack.enter_context(module.register_forward_hook(hook))
+        yield

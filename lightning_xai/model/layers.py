@@ -1,8 +1,7 @@
 """Finding a model's feature maps, and reading their activations and gradients."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 
 from lightning_xai.model.classifier import Classifier
 from lightning_xai.model.gradients import differentiate
+from lightning_xai.model.isolation import hooked
 from lightning_xai.model.outputs import widen
 from lightning_xai.records.names import suggest
 
@@ -36,14 +36,6 @@ class Site:
         if self.layout == "tokens":
             values = values[:, -math.prod(self.grid) :].unflatten(1, self.grid)
         return widen(values if self.layout == "channels_first" else values.movedim(-1, 1))
-
-
-@contextmanager
-def _hooked(hooks: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
-    with ExitStack() as stack:
-        for module, hook in hooks.items():
-            stack.enter_context(module.register_forward_hook(hook))
-        yield
 
 
 def _named_layers(model: Classifier) -> dict[str, nn.Module]:
@@ -118,7 +110,7 @@ def _trace(model: Classifier, layers: Mapping[str, nn.Module], inputs: Tensor) -
         if (found := _layout(shape, grids)) and math.prod(found[1]) > 1:
             sites.append(Site(name, module, uses[name] - 1, *found))
 
-    with _hooked({module: partial(note, name) for name, module in layers.items()}):
+    with hooked({module: partial(note, name) for name, module in layers.items()}):
         model.rows(slice(1))(inputs[:1].clone())
     return sites
 
@@ -188,7 +180,7 @@ def read_sites(
     def forward() -> tuple[Tensor, list[Tensor]]:
         nonlocal logits
         uses.clear()
-        with _hooked({site.module: keep for site in sites}):
+        with hooked({site.module: keep for site in sites}):
             logits = model(inputs.clone())
         return objective(logits), [kept[site.module, site.use] for site in sites]
 

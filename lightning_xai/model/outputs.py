@@ -24,6 +24,8 @@ def find_scores(output: Any, rows: int) -> Tensor | None:
     if isinstance(output, Mapping) and "logits" in output:
         output = output["logits"]
     output = getattr(output, "logits", output)
+    if isinstance(output, list) and len(output) == rows and _is_row(output[0]):
+        output = np.array(output, dtype=float)
     if isinstance(output, Mapping | tuple | list):
         items = output.values() if isinstance(output, Mapping) else output
         found = [scores for item in items if (scores := find_scores(item, rows)) is not None]
@@ -38,6 +40,13 @@ def find_scores(output: Any, rows: int) -> Tensor | None:
     if output.ndim == 0 or len(output) != rows or any(size != 1 for size in output.shape[2:]):
         return None
     return output.reshape(rows, -1)
+
+
+def _is_row(item: Any) -> bool:
+    """Tell one sample's scores, in plain Python, from one of several outputs."""
+    return isinstance(item, float) or (
+        isinstance(item, list) and all(isinstance(x, int | float) for x in item)
+    )
 
 
 def class_scores(output: Any, rows: int) -> Tensor:

@@ -35,6 +35,7 @@ def as_column(values: Any, name: str) -> pa.Array:
         raise ValueError(f"{name} must have one number or text per sample, got {column[0].as_py()!r}.")
     if pa.types.is_floating(column.type):
         column = column.cast(pa.float32()) if column.type == pa.float16() else column
+        column = pc.add(column, pa.scalar(0.0, column.type))  # -0.0 and 0.0 are one value
         return pc.if_else(pc.is_nan(column), None, column)
     if is_numeric(column) or pa.types.is_boolean(column.type) or pa.types.is_null(column.type):
         return column
@@ -81,8 +82,6 @@ def encode(column: pa.Array) -> tuple[np.ndarray, pa.Array]:
     """Return each row's index into the sorted distinct values, and those values (null last)."""
     if pa.types.is_null(column.type):
         column = column.cast(pa.string())
-    if pa.types.is_floating(column.type):
-        column = pc.add(column, pa.scalar(0.0, column.type))  # -0.0 and 0.0 are one value
     encoded = column.dictionary_encode(null_encoding="encode")
     order = pc.array_sort_indices(encoded.dictionary).to_numpy()
     return np.argsort(order)[encoded.indices.to_numpy()], encoded.dictionary.take(order)

@@ -61,7 +61,52 @@ class Matrix:
     texts: Sequence[Sequence[str]]
 
 
-Figure = Sheet | Curves | Matrix
+@dataclass(frozen=True)
+class Bar:
+    """A named value, with its standard error."""
+
+    name: str
+    value: float
+    error: float = 0.0
+
+    def text(self, signed: bool) -> str:
+        """Return the figure that stands beside the bar."""
+        return (
+            f"{self.value:+.3f}{f' ± {self.error:.3f}' * (self.error > 0)}" if signed else f"{self.value:.2f}"
+        )
+
+
+@dataclass(frozen=True)
+class Card:
+    """The explanation of one sample.
+
+    Attributes:
+        title: Says which sample it is.
+        pictures: Each with its caption.
+        words: Its text in pieces, each shaded from -1 (against) to 1 (for).
+        bars: The strongest parts.
+        classes: The most probable classes.
+        lines: Sentences, such as a rule.
+    """
+
+    title: str
+    pictures: Sequence[tuple[str, np.ndarray]] = ()
+    words: Sequence[tuple[str, float]] = ()
+    bars: Sequence[Bar] = ()
+    classes: Sequence[Bar] = ()
+    lines: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Deck:
+    """Cards, one under another."""
+
+    title: str
+    note: str
+    cards: Sequence[Card]
+
+
+Figure = Sheet | Curves | Matrix | Deck
 
 
 @dataclass

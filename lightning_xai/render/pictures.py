@@ -13,6 +13,7 @@ from lightning_xai.model.pixels import PixelSpace
 from lightning_xai.records.columns import to_numpy
 
 SIDE = 104
+FOR, AGAINST, NEUTRAL = (255, 30, 20), (40, 120, 255), (130, 130, 130)
 _OUTLINE = (0, 255, 255)
 _MOST_TRACES = 16
 
@@ -71,6 +72,11 @@ def _stretch(values: np.ndarray, base: np.ndarray, resample: Image.Resampling) -
     return np.asarray(image.resize(base.shape[1::-1], resample))
 
 
+def stretch_labels(labels: np.ndarray, base: np.ndarray) -> np.ndarray:
+    """Return a map of whole numbers at the size of a picture."""
+    return _stretch(labels, base, Image.Resampling.NEAREST).astype(int)
+
+
 def overlay(base: np.ndarray, values: np.ndarray, signed: bool) -> np.ndarray:
     """Lay a map over a picture in grey: dark to yellow, or blue (against) to red (for) when signed."""
     heat = _stretch(np.nan_to_num(values / (np.abs(values).max() or 1)), base, Image.Resampling.BILINEAR)
@@ -78,7 +84,7 @@ def overlay(base: np.ndarray, values: np.ndarray, signed: bool) -> np.ndarray:
     grey = base.mean(2, keepdims=True)
     if signed:
         colours, opacity = (
-            np.where(heat[..., None] > 0, (255, 30, 20), (40, 120, 255)),
+            np.where(heat[..., None] > 0, FOR, AGAINST),
             np.abs(heat)[..., None],
         )
         blend = 0.6 * grey * (1 - opacity) + colours * opacity
@@ -91,6 +97,6 @@ def outlined(base: np.ndarray, masks: Iterable[Tensor | np.ndarray]) -> np.ndarr
     """Return a picture with the edge of each mask drawn in cyan."""
     result = base.copy()
     for mask in masks:
-        inside = _stretch(to_numpy(mask), base, Image.Resampling.NEAREST) > 0.5
+        inside = stretch_labels(to_numpy(mask), base) > 0
         result[inside & ~binary_erosion(inside)] = _OUTLINE
     return result

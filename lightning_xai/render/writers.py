@@ -9,8 +9,9 @@ from PIL import Image
 from tensorboard.compat.proto.summary_pb2 import Summary
 
 from lightning_xai.records.names import file_name
-from lightning_xai.records.report import Curves, Figure, Report, Sheet, Tile
+from lightning_xai.records.report import Curves, Deck, Figure, Report, Sheet, Tile
 from lightning_xai.records.run import write_file
+from lightning_xai.render.cards import draw_deck
 from lightning_xai.render.markdown import to_markdown
 from lightning_xai.render.plots import draw_curves, draw_matrix
 from lightning_xai.render.sheets import draw_sheet
@@ -20,6 +21,8 @@ def draw(figure: Figure) -> Image.Image:
     """Return any figure of a report as an image."""
     if isinstance(figure, Sheet):
         return draw_sheet(figure)
+    if isinstance(figure, Deck):
+        return draw_deck(figure)
     return draw_curves(figure) if isinstance(figure, Curves) else draw_matrix(figure)
 
 

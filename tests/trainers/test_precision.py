@@ -49,7 +49,9 @@ def test_a_compiled_model_gives_the_same_and_is_not_compiled_again(whole):
             module = torch.compile(module, backend=counter)
         else:
             module.net = torch.compile(module.net, backend=counter)
-        return fit(*callbacks, module=module, max_epochs=3), sum("conv" in graph.code for graph in counter.graphs)
+        return fit(*callbacks, module=module, max_epochs=3), sum(
+            "conv" in graph.code for graph in counter.graphs
+        )
 
     (compiled, count), eager = train(*every_observer()), fit(*every_observer(), max_epochs=3)
     expected = figures(passes(eager)[-1].scalars)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from lightning_xai.callbacks.recorder import Recorder
 
 T = TypeVar("T")
-_SHARE_SIZE = 8
+_SHARE_SIZE, _ROWS_SHARE_SIZE = 8, 64
 
 
 @dataclass
@@ -99,10 +99,9 @@ class Pass:
                 parts = (samples[index].inputs, *samples[index].extras)
                 by_shape.setdefault(tuple(getattr(part, "shape", ()) for part in parts), []).append(index)
             results: dict[int, T] = {}
+            size = _SHARE_SIZE if self.has_pictures else _ROWS_SHARE_SIZE
             with progress(self.trainer, title, len(mine)) as advance:
-                for indices in (
-                    same[rows] for same in by_shape.values() for rows in chunks(len(same), _SHARE_SIZE)
-                ):
+                for indices in (same[rows] for same in by_shape.values() for rows in chunks(len(same), size)):
                     results.update(zip(indices, work([samples[index] for index in indices]), strict=True))
                     advance(len(indices))
             return results

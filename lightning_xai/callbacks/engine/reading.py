@@ -70,7 +70,7 @@ class Reading:
         )
 
 
-def _named_fields(batch: Any) -> dict[Any, Any]:
+def named_fields(batch: Any) -> dict[Any, Any]:
     """Return a batch's fields by name, with those of dicts inside it, as in `(x, y, meta)`."""
     if isinstance(batch, Tensor | np.ndarray | str):
         return {}
@@ -88,7 +88,7 @@ def pick(batch: Any, selector: Selector, argument: str) -> Any:
         if not -len(batch) <= selector < len(batch):
             raise ValueError(f"`{argument}` asks for item {selector}, but the batch has {len(batch)} items.")
         return batch[selector]
-    fields = _named_fields(batch)
+    fields = named_fields(batch)
     if selector in fields:
         return fields[selector]
     hint = suggest(selector, fields) if fields else "It has no named fields: pass an index or a function."
@@ -99,7 +99,7 @@ def _usual(batch: Any, argument: str) -> Selector:
     position = list(_USUAL_KEYS).index(argument)
     if isinstance(batch, tuple | list) and len(batch) > 1 and not isinstance(batch[position], Mapping):
         return position
-    fields = _named_fields(batch)
+    fields = named_fields(batch)
     found = [key for key in _USUAL_KEYS[argument] if key in fields]
     found = [key for key in found if isinstance(fields[key], Tensor)] or found
     if len(found) != 1:

@@ -1,11 +1,12 @@
 """A batch as callbacks see it, and the few samples that outlive their batch."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import torch
 from torch import Tensor
 
 from lightning_xai.functional.predictions import Predictions
@@ -83,6 +84,11 @@ def _own(value: Any) -> Any:
     return value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else value
 
 
+def stack_inputs(rows: Sequence[Any]) -> Any:
+    """Return the inputs of single samples as a batch."""
+    return torch.stack(list(rows)) if isinstance(rows[0], Tensor) else list(rows)
+
+
 _Rank = tuple[float, int, int]  # priority, draw, label
 
 
@@ -100,11 +106,12 @@ class Keeper:
     stratified: bool = False
     seed: int = 0
     _kept: dict[_Rank, Sample] = field(default_factory=dict)
+    _cut: _Rank | None = None  # once it is full, no sample behind this one can get in
 
     @property
     def samples(self) -> list[Sample]:
         """The samples, best first."""
-        return list(self._kept.values())
+        return [self._kept[rank] for rank in self._first(self._kept)]
 
     def offer(
         self,
@@ -116,14 +123,20 @@ class Keeper:
         """Consider a batch's samples: those that `where` marks, the lowest `priority` first."""
         rows = np.arange(len(batch.ids)) if where is None else np.flatnonzero(where)
         first = np.zeros(len(rows)) if priority is None else np.nan_to_num(priority[rows], nan=-np.inf)
+        if self._cut is not None:
+            near = (first < self._cut[0]) | ((first == self._cut[0]) & (batch.draws[rows] < self._cut[1]))
+            rows, first = rows[near], first[near]
         ranks = zip(
             first.tolist(), batch.draws[rows].tolist(), batch.results.label[rows].tolist(), strict=True
         )
         offered = dict(zip(ranks, rows.tolist(), strict=True))
-        self._kept = {
-            rank: self._kept.get(rank) or batch.sample(offered[rank], notes(offered[rank]))
-            for rank in self._first({*self._kept, *offered})
-        }
+        if len(self._kept) + len(offered) > self.size:
+            chosen = self._first({*self._kept, *offered})
+            self._kept = {rank: self._kept[rank] for rank in chosen if rank in self._kept}
+            offered = {rank: offered[rank] for rank in chosen if rank in offered}
+            self._cut = chosen[-1] if chosen and not self.stratified else None
+        for rank in offered.keys() - self._kept.keys():
+            self._kept[rank] = batch.sample(offered[rank], notes(offered[rank]))
 
     def absorb(self, other: "Keeper") -> None:
         """Take in another rank's samples."""

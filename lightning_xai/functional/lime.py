@@ -1,0 +1,164 @@
+"""LIME: a linear model of the class probability around one sample."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_xai.functional.explanation import Classes, PartsExplanation
+from lightning_xai.functional.masking import Masked, check_queries, masked
+from lightning_xai.functional.surrogate import SELECTIONS, Fit, Surrogate
+from lightning_xai.maskers.base import Masker, Parts
+from lightning_xai.model.classifier import Model
+from lightning_xai.model.outputs import Outputs, as_classes, check_classes, count_classes, log_probabilities
+from lightning_xai.records.names import check_choice, check_count
+
+
+@dataclass(frozen=True)
+class LimeExplanation(PartsExplanation):
+    """Signed weights: how much keeping each part adds to the probability of the target.
+
+    Attributes:
+        errors: (N, parts): each weight's standard error over other seeds, for the same choice of parts.
+            It is 0 where all masks were enumerated.
+        intercept: (N,): the linear model with all parts hidden.
+        fit: (N,): its weighted R2; NaN where the probability never changed.
+        also: The explanation of each further class, from the same predictions.
+    """
+
+    errors: Tensor
+    intercept: Tensor
+    fit: Tensor
+    also: dict[int, "LimeExplanation"] = field(repr=False)
+
+    def _errors(self, row: int) -> Tensor | None:
+        return self.errors[row]
+
+    def _remarks(self, row: int) -> list[str]:
+        return [f"R² {float(self.fit[row]):.2f}"]
+
+
+def check_options(
+    num_samples: int | None, num_features: int | None, selection: str, kernel_width: float | None
+) -> None:
+    """Raise `ValueError` for an option that `lime` cannot work with."""
+    check_queries("num_samples", num_samples, 2)
+    check_count("num_features", 1 if num_features is None else num_features)
+    check_choice("selection", selection, SELECTIONS)
+    if kernel_width is not None and not kernel_width > 0:
+        raise ValueError(f"`kernel_width` must be positive, got {kernel_width!r}.")
+
+
+def lime(
+    model: Model,
+    inputs: Any,
+    masker: Masker | None = None,
+    target: Classes | None = None,
+    *,
+    num_samples: int | None = None,
+    num_features: int | None = None,
+    selection: str = "auto",
+    kernel_width: float | None = None,
+    also: Sequence[int] = (),
+    class_names: Sequence[str] | None = None,
+    outputs: Outputs | None = None,
+    seed: int = 0,
+    batch_size: int | None = None,
+) -> LimeExplanation:
+    """Fit a linear model to the probabilities of a sample's neighbours (Ribeiro, Singh and Guestrin, 2016).
+
+    Costs at most `num_samples` forward passes per sample. Where that is enough for every mask, each is asked
+    once, and the weights are those to which sampling converges.
+
+    Args:
+        model: Any callable from a batch like `inputs` to logits or probabilities.
+        inputs: Images, strings, token ids or rows.
+        masker: Names the parts. By default that of the kind of data; tables need theirs.
+        target: As in `saliency`.
+        num_samples: Neighbours per sample: by default 1,000 of an image, and 5,000 of a text or a row.
+        num_features: How many parts to select. By default all.
+        selection: `"forward"`, `"highest_weights"`, `"lasso"`, or `"auto"`: forward for up to six parts.
+        kernel_width: By default 0.25 in cosine distance, and for rows 0.75 x sqrt(features).
+        also: Further classes to explain.
+        class_names: For showing the result.
+        outputs: Whether `model` returns `"logits"` or `"probabilities"`. By default this is found out.
+        seed: Every sample's neighbours are drawn from it afresh, so neither batch size nor order matters.
+        batch_size: Inputs per call of the model.
+
+    Example:
+        >>> model = lambda texts: torch.tensor([4.0 * ("good" in text) - 2 for text in texts])
+        >>> lime(model, ["a good book"]).top(0, 1)
+        [('good', 0.7616)]
+    """
+    check_options(num_samples, num_features, selection, kernel_width)
+    with masked(model, inputs, masker, target, outputs, batch_size) as batch:
+        further = as_classes(also, "also")
+        check_classes(further, count_classes(batch.logits), "also")
+        classes = torch.column_stack([batch.target, further.to(batch.target).expand(len(batch.target), -1)])
+        fits = []
+        for row, parts, own in batch:
+
+            def keep(logits: Tensor, wanted: Tensor = classes[row]) -> Tensor:
+                return log_probabilities(logits)[:, wanted].exp()
+
+            generator = np.random.default_rng(seed)
+            masks, frequency, exact = _masks(parts, num_samples or parts.num_samples, generator)
+            neighbours, place = _distinct(parts, masks[1:], generator)
+            scores = keep(batch.logits[row, None]).cpu().numpy()
+            if len(neighbours):
+                scores = np.concatenate([scores, parts.score(own, neighbours, keep, batch_size)[place]])
+            surrogate = Surrogate(
+                masks, frequency * parts.closeness(masks, kernel_width) if len(parts) else frequency, exact
+            )
+            fits.append([surrogate.fit(one.astype(float), num_features, selection) for one in scores.T])
+        first, *rest = (
+            _collect(batch, *pair, class_names)
+            for pair in zip(classes.T, zip(*fits, strict=True), strict=True)
+        )
+        return replace(first, also=dict(zip(further.tolist(), rest, strict=True)))
+
+
+def _masks(parts: Parts, count: int, generator: np.random.Generator) -> tuple[np.ndarray, np.ndarray, bool]:
+    """Return masks with the whole sample first, how often each counts, and whether there are no others."""
+    whole = np.ones((1, len(parts)), bool)
+    if not len(parts):
+        return whole, np.ones(1), True
+    if parts.random or 2 ** len(parts) > count:
+        return np.concatenate([whole, parts.masks(count - 1, generator)]), np.ones(count), False
+    masks = (np.arange(2 ** len(parts))[:, None] >> np.arange(len(parts))) % 2 == 0
+    return masks, np.maximum(count * parts.chances(masks), masks.all(1)), True
+
+
+def _distinct(parts: Parts, masks: np.ndarray, generator: np.random.Generator) -> tuple[np.ndarray, Any]:
+    """Return the neighbours to ask about, each once, and where each mask's stands among them."""
+    if parts.random or not len(masks):
+        return parts.draw(masks, generator), slice(None)
+    packed = np.packbits(masks, axis=1)
+    _, first, place = np.unique(
+        packed.view(f"V{packed.shape[1]}")[:, 0], return_index=True, return_inverse=True
+    )
+    order = np.argsort(
+        masks[first].sum(1), kind="stable"
+    )  # texts of like length share a batch, and its padding
+    return parts.draw(masks[first[order]], generator), np.argsort(order)[place]
+
+
+def _collect(
+    batch: Masked, target: Tensor, fits: Sequence[Fit], class_names: Sequence[str] | None
+) -> LimeExplanation:
+    weights = batch.stack([fit.weights for fit in fits])
+    return LimeExplanation(
+        values=batch.maps(weights),
+        target=target,
+        logits=batch.logits,
+        weights=weights,
+        parts=batch.parts,
+        class_names=class_names,
+        errors=batch.stack([fit.errors for fit in fits]),
+        intercept=weights.new_tensor([fit.intercept for fit in fits]),
+        fit=weights.new_tensor([fit.r2 for fit in fits]),
+        also={},
+    )

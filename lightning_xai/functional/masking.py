@@ -1,0 +1,120 @@
+"""The first step of every method that works through a masker."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_xai.functional.explanation import Classes
+from lightning_xai.maskers.base import Masker, Parts
+from lightning_xai.maskers.image import ImageMasker
+from lightning_xai.maskers.tabular import TabularMasker
+from lightning_xai.maskers.text import TextMasker
+from lightning_xai.model.batching import logits_in_batches
+from lightning_xai.model.classifier import Classifier, Model, take
+from lightning_xai.model.outputs import Outputs, per_sample_classes, resolve_target
+from lightning_xai.model.squashing import are_probabilities, may_be_probabilities
+from lightning_xai.records.names import check_count
+
+MOST_PARTS = 2000
+MOST_QUERIES = 10_000_000
+
+
+def holds_texts(inputs: Any) -> bool:
+    """Tell whether a batch is one of strings."""
+    return getattr(inputs, "ndim", 1) == 1 and all(isinstance(item, str) for item in inputs)
+
+
+def default_masker(inputs: Any) -> Masker:
+    """Return the masker for a kind of data."""
+    if holds_texts(inputs):
+        return TextMasker()
+    if getattr(inputs, "ndim", 0) >= 3:
+        return ImageMasker()
+    if isinstance(inputs, Tensor) and not inputs.is_floating_point():
+        raise ValueError(
+            "Rows of integers can be token ids or a table. Pass masker=TextMasker(tokenizer) or "
+            "masker=TabularMasker(...); in a Trainer, to the Recorder."
+        )
+    return TabularMasker()
+
+
+def check_queries(argument: str, value: int | None, least: int) -> None:
+    """Raise `ValueError` unless `value` is None or a sensible number of model queries per sample."""
+    if value is not None:
+        check_count(argument, value, least)
+        if value > MOST_QUERIES:
+            raise ValueError(f"`{argument}` is {value:,} per sample, and the limit is {MOST_QUERIES:,}.")
+
+
+@dataclass(frozen=True)
+class Masked:
+    """A batch cut into parts, with what the model says of it unchanged."""
+
+    model: Classifier
+    parts: list[Parts]
+    logits: Tensor
+    target: Tensor
+
+    def __iter__(self) -> Iterator[tuple[int, Parts, Classifier]]:
+        return ((row, parts, self.model.rows([row])) for row, parts in enumerate(self.parts))
+
+    def stack(self, rows: list[np.ndarray]) -> Tensor:
+        """Return a value per part of each sample as (N, most parts), padded with zeros."""
+        width = max(1, *map(len, rows))
+        return torch.from_numpy(np.stack([np.pad(row, (0, width - len(row))) for row in rows])).to(
+            self.logits
+        )
+
+    def maps(self, weights: Tensor) -> Tensor:
+        """Return the maps of stacked weights: per pixel for images, and otherwise the weights themselves."""
+        maps = [parts.spread(row[: len(parts)]) for parts, row in zip(self.parts, weights, strict=True)]
+        return torch.stack(maps) if maps[0].ndim > 1 else weights
+
+
+@contextmanager
+def masked(
+    model: Model,
+    inputs: Any,
+    masker: Masker | None,
+    target: Classes | None,
+    outputs: Outputs | None,
+    batch_size: int | None,
+) -> Iterator[Masked]:
+    """Cut a batch into parts and ask the model about it, inside the context that leaves the model alone."""
+    if isinstance(inputs, str) or not hasattr(inputs, "__len__") or not len(inputs):
+        raise ValueError("`inputs` must be a batch of at least one sample. For one text, pass [text].")
+    if not isinstance(masker, Masker | None):
+        raise TypeError(
+            f"`masker` must be an ImageMasker(), TextMasker() or TabularMasker(...), got {masker!r}."
+        )
+    check_count("batch_size", 1 if batch_size is None else batch_size)
+    masker = masker or default_masker(inputs)
+    classifier = masker.adapt(Classifier.of(model, outputs or "logits"))
+    with classifier.observed():
+        if holds_texts(inputs):
+            inputs = [str(text) for text in inputs]
+        elif isinstance(inputs, Tensor) or (isinstance(inputs, np.ndarray) and classifier.module is not None):
+            inputs = classifier.place(inputs)
+        elif isinstance(inputs, list | tuple):
+            inputs = torch.stack(list(inputs)) if isinstance(inputs[0], Tensor) else np.array(inputs)
+        parts = masker.split(inputs)
+        if (most := max(map(len, parts))) > MOST_PARTS:
+            raise ValueError(
+                f"A sample has {most:,} parts, and the limit is {MOST_PARTS:,}. Make coarser ones."
+            )
+        size = batch_size or parts[0].batch_size
+        logits = logits_in_batches(classifier, inputs, size)
+        unknown = outputs is None and not isinstance(model, Classifier)
+        rows_sum_to_one = logits.shape[1] > 1 and may_be_probabilities(logits)  # a tree gives exact 0 and 1
+        if unknown and (
+            rows_sum_to_one or are_probabilities(logits, lambda: classifier.scores(take(inputs, slice(1))))
+        ):
+            classifier = replace(classifier, outputs="probabilities")
+            logits = logits_in_batches(classifier, inputs, size)
+        given = None if target is None else per_sample_classes(target, len(inputs), "target")
+        yield Masked(classifier, parts, logits, resolve_target(given, logits))

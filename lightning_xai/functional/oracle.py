@@ -1,0 +1,65 @@
+"""How a search asks the model: within a budget, never twice, and in one call with other searches."""
+
+from collections.abc import Callable, Generator, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from lightning_xai.model.outputs import NO_PREDICTION
+
+T = TypeVar("T")
+Asking = Generator[np.ndarray, np.ndarray, T]  # yields neighbours, and is sent the model's predictions
+
+
+class Oracle:
+    """Tells whether neighbours get a prediction.
+
+    Args:
+        prediction: The class of the sample itself.
+        budget: How many neighbours may be asked about.
+        remember: Whether neighbours repeat, so that answers are worth keeping.
+    """
+
+    def __init__(self, prediction: int, budget: int, remember: bool) -> None:
+        self._prediction, self.left = prediction, budget
+        self._answers: dict[bytes, bool] | None = {} if remember else None
+
+    def agrees(self, predictions: np.ndarray) -> np.ndarray:
+        """Compare predictions with the sample's. NaN logits agree with nothing."""
+        return np.asarray((predictions == self._prediction) & (self._prediction != NO_PREDICTION))
+
+    def ask(self, neighbours: np.ndarray, reserve: int = 0) -> Asking[np.ndarray | None]:
+        """Return the answers, or None if they would leave fewer than `reserve` queries."""
+        answers, keys = self._answers, []
+        if answers is not None:
+            keys = [row.tobytes() for row in neighbours]
+            new = {key: index for index, key in enumerate(keys) if key not in answers}
+            neighbours = neighbours[list(new.values())]
+        if len(neighbours) > max(self.left - reserve, 0):
+            return None
+        self.left -= len(neighbours)
+        agree = self.agrees((yield neighbours)) if len(neighbours) else np.zeros(0, bool)
+        if answers is None:
+            return agree
+        answers.update(zip(new, agree.tolist(), strict=True))
+        return np.array([answers[key] for key in keys], bool)
+
+
+def run_together(searches: Sequence[Asking[T]], predict: Callable[[np.ndarray], np.ndarray]) -> list[T]:
+    """Run searches in step, with one call of `predict` for all that they want to know at a time."""
+    results: dict[int, T] = {}
+    answers: dict[int, np.ndarray | None] = dict.fromkeys(range(len(searches)))
+    while answers:
+        questions = {}
+        for index, answer in answers.items():
+            try:
+                questions[index] = next(searches[index]) if answer is None else searches[index].send(answer)
+            except StopIteration as end:
+                results[index] = end.value
+        if not questions:
+            break
+        cuts = np.cumsum([len(neighbours) for neighbours in questions.values()])[:-1]
+        answers = dict(
+            zip(questions, np.split(predict(np.concatenate(list(questions.values()))), cuts), strict=True)
+        )
+    return [results[index] for index in range(len(searches))]

@@ -1,0 +1,118 @@
+"""What a perturbation method knows of any kind of data: parts, masks over them, and neighbours.
+
+In a mask, True means that the part is kept. A neighbour is a row of integers from which a masker can build an
+input. All its randomness is already in that row, so inputs can be built in chunks of any size.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_xai.maskers.rules import Rules
+from lightning_xai.model.batching import in_batches
+from lightning_xai.model.classifier import Classifier
+
+_KERNEL_WIDTH = 0.25
+_OCCLUSION_DRAWS = 32
+
+
+class Parts(ABC):
+    """The parts of one sample.
+
+    Attributes:
+        names: What to call each part.
+        random: Whether one mask can give different inputs.
+        batch_size: How many inputs to build at a time, unless the user says.
+        num_samples: LIME's default number of neighbours.
+        budget: Anchors' default number of model queries.
+    """
+
+    names: list[str]
+    random = False
+    batch_size: int
+    num_samples: int
+    budget: int
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    @abstractmethod
+    def build(self, neighbours: np.ndarray) -> Any:
+        """Return the inputs, as a batch of the kind that the user passed."""
+
+    @abstractmethod
+    def rules(self) -> Rules:
+        """Return the conditions from which Anchors builds its rules."""
+
+    def masks(self, count: int, generator: np.random.Generator) -> np.ndarray:
+        """Draw LIME's masks."""
+        return generator.random((count, len(self))) < 0.5
+
+    def chances(self, masks: np.ndarray) -> np.ndarray:
+        """Return the probability with which `masks` draws each of these."""
+        return np.full(len(masks), 0.5 ** len(self))
+
+    def closeness(self, masks: np.ndarray, width: float | None) -> np.ndarray:
+        """Return LIME's weight of each mask: a Gaussian of its cosine distance from the whole sample."""
+        distance = 1 - np.sqrt(masks.mean(1))
+        return np.exp(-0.5 * (distance / (width or _KERNEL_WIDTH)) ** 2)
+
+    def draw(self, masks: np.ndarray, generator: np.random.Generator) -> np.ndarray:
+        """Return a neighbour for each mask: the mask, and a number that decides any random fill."""
+        seeds = generator.integers(2**31, size=len(masks)) if self.random else np.zeros(len(masks))
+        return np.column_stack([masks, seeds]).astype(np.int32)
+
+    def occlusions(self, generator: np.random.Generator) -> np.ndarray:
+        """Return equally many neighbours for each part in turn, in which it alone is hidden."""
+        return self.draw(
+            ~np.eye(len(self), dtype=bool).repeat(_OCCLUSION_DRAWS if self.random else 1, 0), generator
+        )
+
+    def spread(self, weights: Tensor) -> Tensor:
+        """Return the map of a weight per part."""
+        return weights
+
+    def pool(self, values: np.ndarray) -> np.ndarray:
+        """Return each part's largest value, from a value per column or token of the input."""
+        return values
+
+    def ask(self, model: Classifier, neighbours: np.ndarray) -> Tensor:
+        """Return the model's logits for a few neighbours."""
+        return model(self.build(neighbours))
+
+    def score(
+        self,
+        model: Classifier,
+        neighbours: np.ndarray,
+        keep: Callable[[Tensor], Tensor],
+        batch_size: int | None,
+    ) -> np.ndarray:
+        """Return `keep(logits)` for each neighbour, with only one batch of inputs in memory at a time."""
+        size = batch_size or self.batch_size
+        kept = in_batches(lambda rows: keep(self.ask(model, neighbours[rows])), len(neighbours), size)
+        return torch.cat(kept).cpu().numpy()
+
+
+class Masker(ABC):
+    """Names the parts of samples of one kind, and says what takes the place of a hidden part."""
+
+    @abstractmethod
+    def split(self, inputs: Any) -> list[Parts]:
+        """Return the parts of each sample of a batch."""
+
+    @property
+    def lacks_background(self) -> int:
+        """How many samples of the data it still needs as its background."""
+        return 0
+
+    def with_background(self, background: Any) -> "Masker":
+        """Return a copy that has its background."""
+        return self
+
+    def adapt(self, model: Classifier) -> Classifier:
+        """Return the model as a function of what this masker builds."""
+        return model

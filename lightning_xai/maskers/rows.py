@@ -1,0 +1,167 @@
+"""The neighbours of a table's row. A neighbour says, for each feature, from which row to take its value."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_xai.maskers.base import Parts
+from lightning_xai.maskers.features import Feature
+from lightning_xai.maskers.ranges import Ranges, as_bits
+from lightning_xai.maskers.rules import Rules
+from lightning_xai.model.classifier import take
+from lightning_xai.records.columns import as_texts, to_numpy
+
+_OCCLUSION_ROWS = 128
+
+
+class Background:
+    """The rows from which neighbours take their values.
+
+    Attributes:
+        table: An array or a DataFrame, shuffled.
+        features: Its features.
+        codes: (rows, features): each row's bin or category.
+        owners: The feature of each column.
+    """
+
+    def __init__(self, table: Any, features: Sequence[Feature]) -> None:
+        table = take(
+            table, np.random.default_rng(0).permutation(len(table))
+        )  # so that any part is a fair sample
+        self.table, self.features = table, features
+        self.codes = np.column_stack([feature.codes(feature.read(table)) for feature in features])
+        self.owners = np.empty(table.shape[1], int)
+        for index, feature in enumerate(features):
+            self.owners[feature.columns] = index
+        self._sorted = np.argsort(self.codes.T, kind="stable").ravel()
+        self._starts = [
+            np.cumsum([0, *np.bincount(c, minlength=f.missing + 1)])
+            for c, f in zip(self.codes.T, features, strict=True)
+        ]
+        self._members: dict[tuple[int, int, int], int] = {}
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    def align(self, inputs: Any) -> Any:
+        """Return rows as an array or a DataFrame with the background's columns."""
+        if hasattr(inputs, "iloc") and hasattr(self.table, "iloc") and inputs.ndim == 2:
+            for name in set(self.table.columns) ^ set(inputs.columns):
+                raise ValueError(
+                    f"`inputs` and `background` must have the same columns, but only one has {name!r}."
+                )
+            return inputs[self.table.columns]
+        table = inputs if hasattr(inputs, "iloc") else to_numpy(inputs)
+        if table.shape[1:] != self.table.shape[1:]:
+            raise ValueError(
+                f"`inputs` must be rows of {self.table.shape[1]} columns, as `background` is; got shape "
+                f"{table.shape}. For one row, pass inputs[:1]."
+            )
+        return table
+
+    def span(self, feature: int, low: int, high: int) -> tuple[int, int]:
+        """Return where the rows with a code in `low..high` stand, when sorted by that feature's code."""
+        return (0, 0) if low < 0 else (int(self._starts[feature][low]), int(self._starts[feature][high + 1]))
+
+    def at(self, features: np.ndarray, places: np.ndarray) -> np.ndarray:
+        """Return the rows that stand at these places, when sorted by these features."""
+        return self._sorted.take(features * len(self) + places, mode="clip")
+
+    def members(self, feature: int, low: int, high: int) -> int:
+        """Return the rows with a code in `low..high`, as the bits of an integer."""
+        if (key := (feature, low, high)) not in self._members:
+            inside = (self.codes[:, feature] >= low) & (self.codes[:, feature] <= high)
+            self._members[key] = as_bits(inside)
+        return self._members[key]
+
+
+class Stack:
+    """The background with the explained rows under it, in the kind of container that the model expects."""
+
+    def __init__(self, background: Background, table: Any, like: Any) -> None:
+        self._owners, self._like = background.owners, like
+        if hasattr(like, "iloc"):
+            import pandas as pd
+
+            self._frame = pd.concat([pd.DataFrame(background.table, columns=table.columns), table])
+            self._frame = self._frame.astype(table.select_dtypes("category").dtypes.to_dict())
+        else:
+            values = np.concatenate([np.asarray(background.table), table])
+            self._values = values.astype(table.dtype) if table.dtype.kind == "f" else values
+
+    def build(self, neighbours: np.ndarray) -> Any:
+        """Return the rows that neighbours stand for."""
+        if hasattr(self._like, "iloc"):
+            columns = zip(self._frame.items(), self._owners, strict=True)
+            taken = {name: column.array.take(neighbours[:, owner]) for (name, column), owner in columns}
+            return type(self._like)({name: taken[name] for name in self._like.columns})
+        width = len(self._owners)
+        rows = self._values.take(neighbours[:, self._owners] * width + np.arange(width))
+        return torch.from_numpy(rows).to(self._like) if isinstance(self._like, Tensor) else rows
+
+
+class RowParts(Parts):
+    """The features of one row. A kept one stays in the row's bin or category, and a hidden one leaves it."""
+
+    random = True
+    batch_size, num_samples, budget = 8192, 5000, 100_000
+
+    def __init__(
+        self, background: Background, stack: Stack, index: int, codes: np.ndarray, texts: Sequence[str | None]
+    ) -> None:
+        self.background, self.codes, self.texts = background, codes, texts
+        self.own, self._stack = len(background) + index, stack
+        own = list(zip(background.features, codes.tolist(), texts, strict=True))
+        self.names = [feature.describe(code, code, text) for feature, code, text in own]
+        self._start, stop = np.array([background.span(i, c, c) for i, c in enumerate(codes.tolist())]).T
+        self._alike = stop - self._start
+
+    def build(self, neighbours: np.ndarray) -> Any:
+        return self._stack.build(neighbours)
+
+    def in_words(self, neighbour: np.ndarray) -> str:
+        """Return a batch of one neighbour as people read it."""
+        table = self.background.align(self.build(neighbour))
+        return ", ".join(f.value_text(as_texts(f.read(table))[0]) for f in self.background.features)
+
+    def masks(self, count: int, generator: np.random.Generator) -> np.ndarray:
+        """Keep each feature as often as the background is in its bin, and at least now and then."""
+        chance = np.maximum(self._alike / len(self.background), 0.01)
+        return generator.random((count, len(self))) < chance
+
+    def closeness(self, masks: np.ndarray, width: float | None) -> np.ndarray:
+        """Return a Gaussian of the Euclidean distance between masks."""
+        return np.asarray(np.exp(-0.5 * (~masks).sum(1) / (width or 0.75 * np.sqrt(len(self))) ** 2))
+
+    def draw(self, masks: np.ndarray, generator: np.random.Generator) -> np.ndarray:
+        choices = np.where(masks, self._alike, len(self.background) - self._alike)
+        places = (generator.random(masks.shape) * choices).astype(int)
+        places += np.where(masks, self._start, (places >= self._start) * self._alike)
+        return np.where(choices > 0, self.background.at(np.arange(len(self)), places), self.own)
+
+    def occlusions(self, generator: np.random.Generator) -> np.ndarray:
+        """Return the row itself, with one feature at a time taken from background rows."""
+        donors = np.arange(min(len(self.background), _OCCLUSION_ROWS))
+        hidden = np.eye(len(self), dtype=bool)[:, None]
+        return np.where(hidden, donors[:, None], self.own).reshape(-1, len(self))
+
+    def rules(self) -> Rules:
+        return Ranges(self)
+
+    def within(self, spans: dict[int, tuple[int, int]], inputs: Any) -> np.ndarray:
+        """Tell which rows have, for each of some features, a code in its span."""
+        table = self.background.align(inputs)
+        inside = np.ones(len(table), bool)
+        for index, (low, high) in spans.items():
+            feature = self.background.features[index]
+            codes = feature.codes(values := feature.read(table))
+            inside &= (codes >= low) & (codes <= high)
+            if low < 0:  # of the categories that the background lacks, only the row's own
+                inside &= np.array(as_texts(values), object) == self.texts[index]
+        return inside
+
+    def pool(self, values: np.ndarray) -> np.ndarray:
+        return np.array([values[feature.columns].max() for feature in self.background.features])

@@ -1,0 +1,54 @@
+"""Cards as HTML for a notebook. Users' text is escaped, and no style or script is loaded."""
+
+import base64
+import io
+from collections.abc import Sequence
+from html import escape
+
+from PIL import Image
+
+from lightning_xai.records.report import Bar, Card
+from lightning_xai.render.pictures import AGAINST, FOR, NEUTRAL
+
+_BAR = 70  # pixels
+
+
+def _colour(rgb: tuple[int, int, int], opacity: float = 1) -> str:
+    return f"rgba({rgb[0]},{rgb[1]},{rgb[2]},{opacity:.2f})"
+
+
+def _bars(bars: Sequence[Bar], signed: bool) -> str:
+    scale, rows = _BAR / max((abs(bar.value) for bar in bars), default=1) if signed else _BAR, []
+    for bar in bars:
+        width = abs(bar.value) * scale
+        left = signed * (_BAR - width * (bar.value < 0))
+        colour = _colour(NEUTRAL if not signed else FOR if bar.value > 0 else AGAINST)
+        box = (
+            f'<div style="margin-left:{left:.0f}px;width:{width:.0f}px;height:1em;background:{colour}"></div>'
+        )
+        rows.append(f"<tr><td>{escape(bar.name)}</td><td>{box}</td><td>{bar.text(signed)}</td></tr>")
+    return f"<table>{''.join(rows)}</table>" if rows else ""
+
+
+def _card(card: Card) -> str:
+    blocks = []
+    for caption, pixels in card.pictures:
+        Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
+        source = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+        blocks.append(f'<div><img src="{source}" alt="{caption}"><br>{caption}</div>')
+    blocks += [_bars(card.classes, False), _bars(card.bars, True)]
+    words = "".join(
+        f'<span style="background:{_colour(FOR if shade > 0 else AGAINST, 0.55 * abs(shade))}">'
+        f"{escape(text)}</span>"
+        for text, shade in card.words
+    )
+    paragraphs = [
+        f'<p style="white-space:pre-wrap">{text}</p>' for text in (words, *map(escape, card.lines)) if text
+    ]
+    row = f'<div style="display:flex;flex-wrap:wrap;gap:1.5em;align-items:start">{"".join(blocks)}</div>'
+    return f'<div style="margin-bottom:1.5em"><b>{escape(card.title)}</b>{"".join(paragraphs)}{row}</div>'
+
+
+def to_html(cards: Sequence[Card]) -> str:
+    """Return the cards, one under another. The classes tell MathJax that `$` is not mathematics here."""
+    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(map(_card, cards))}</div>'
