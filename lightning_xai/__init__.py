@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _EXPORTS = {
     "callbacks": (
         "Anchors FGSM Gate GateFailed GradCAM Interventions LIME Occlusion PairedErrors Recorder Saliency "
-        "SliceMetrics evaluate"
+        "PGD SliceMetrics evaluate"
     ),
     "functional.conditions": "Blur Brightness Contrast Cover JPEG Noise ReplaceBackground Shift",
     "functional.anchors": "Anchor",

@@ -9,6 +9,7 @@ from lightning_xai.callbacks.interventions import Interventions
 from lightning_xai.callbacks.lime import LIME
 from lightning_xai.callbacks.occlusion import Occlusion
 from lightning_xai.callbacks.paired_errors import PairedErrors
+from lightning_xai.callbacks.pgd import PGD
 from lightning_xai.callbacks.recorder import Recorder
 from lightning_xai.callbacks.saliency import Saliency
 from lightning_xai.callbacks.slice_metrics import SliceMetrics
@@ -17,6 +18,7 @@ from lightning_xai.callbacks.verdicts import GateFailed
 __all__ = [
     "FGSM",
     "LIME",
+    "PGD",
     "Anchors",
     "Gate",
     "GateFailed",

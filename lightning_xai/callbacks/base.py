@@ -3,6 +3,7 @@
 import warnings
 import weakref
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -105,6 +106,10 @@ class Observer(XAICallback):
 
     def prepare(self, current: Pass) -> None:
         """Get ready for a pass. Runs on every rank."""
+
+    def listen(self, current: Pass) -> AbstractContextManager[Any]:
+        """Return a context for the user's step to run in. It may watch, and must change nothing."""
+        return nullcontext()
 
     def measure(self, batch: Batch, current: Pass) -> Mapping[str, Any]:
         """Return further ledger columns for a batch. Runs on every rank, for its own batches."""

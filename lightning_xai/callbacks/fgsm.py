@@ -15,7 +15,8 @@ from lightning_xai.callbacks.galleries import identity_lines, said
 from lightning_xai.callbacks.recorder import recorder_of
 from lightning_xai.callbacks.slice_metrics import shared_slicer, slice_report
 from lightning_xai.callbacks.slices import SliceBy, Slicer
-from lightning_xai.functional.fgsm import DEFAULT_EPSILONS, check_epsilons, fgsm
+from lightning_xai.functional.attack import DEFAULT_EPSILONS, Attack, Norm, check_epsilons
+from lightning_xai.functional.fgsm import fgsm
 from lightning_xai.functional.intervals import rate, rates
 from lightning_xai.functional.slice_metrics import slice_table
 from lightning_xai.functional.slicing import group_codes
@@ -57,6 +58,8 @@ class FGSM(Observer):
 
     default_name = "fgsm"
     calls_model = True
+    method = "FGSM"
+    norm: Norm = "inf"
 
     def __init__(
         self,
@@ -78,7 +81,7 @@ class FGSM(Observer):
 
     def check(self, trainer: Trainer) -> None:
         if recorder := recorder_of(trainer):
-            check_epsilons(self.epsilons, recorder.space)
+            check_epsilons(self.epsilons, recorder.space, self.norm)
 
     def wanted_attributes(self) -> Iterable[str]:
         return self._slicer.attributes() if self._slicer else ()
@@ -88,17 +91,14 @@ class FGSM(Observer):
         overall = ["accuracy", "accuracy_drop", "no_gradient_rate", "worst_accuracy", "worst_gap"]
         return [*overall, *(f"{key}/accuracy" for key in keys)]
 
+    def attack(self, batch: Batch, current: Pass, **shared: Any) -> Attack:
+        """Attack a batch."""
+        return fgsm(batch.model, batch.inputs, batch.labels, self.epsilons, **shared)
+
     def measure(self, batch: Batch, current: Pass) -> Mapping[str, Any]:
         space = current.space
-        attack = fgsm(
-            batch.model,
-            batch.inputs,
-            batch.labels,
-            self.epsilons,
-            bounds=(space.low, space.high),
-            normalize=(space.mean, space.std),
-            batch_size=self.batch_size,
-        )
+        units = {"bounds": (space.low, space.high), "normalize": (space.mean, space.std)}
+        attack = self.attack(batch, current, batch_size=self.batch_size, **units)
         # "Right before the attack" is what validation saw, even where rounding makes a second forward differ.
         correct = (
             np.where(np.array(self.epsilons)[:, None] > 0, to_numpy(attack.correct), True) & ~batch.wrong
@@ -135,14 +135,14 @@ class FGSM(Observer):
         names = ("epsilon", "accuracy", "accuracy_low", "accuracy_high")
         lines = [dict(zip(names, (_title(e), *estimate), strict=True)) for e, estimate in curve.items()]
         caption = (
-            f"Share of {len(rows)} samples that are right before and after FGSM. Stronger attacks exist."
+            f"Share of {len(rows)} samples right before and after {self.method}. Stronger attacks exist."
         )
         report.findings["accuracy"] = (
-            f"Under FGSM at {_title(self.epsilons[-1])}, {hardest.mean():.1%} stay right."
+            f"Under {self.method} at {_title(self.epsilons[-1])}, {hardest.mean():.1%} stay right."
         )
         report.tables["by_epsilon"] = Table(caption, pa.Table.from_pylist(lines))
         report.figures["curve"] = Curves(
-            f"Accuracy under FGSM, epoch {current.epoch}",
+            f"Accuracy under {self.method}, epoch {current.epoch}",
             "epsilon, in pixel units",
             "robust accuracy",
             list(curve),

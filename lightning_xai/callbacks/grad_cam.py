@@ -1,23 +1,40 @@
 """The GradCAM callback."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from lightning.pytorch import LightningModule, Trainer
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_xai.callbacks.engine.passes import Pass
 from lightning_xai.callbacks.engine.ranks import gather
+from lightning_xai.callbacks.engine.samples import Batch
 from lightning_xai.callbacks.explainer import Explainer
 from lightning_xai.functional.explanation import Explanation
 from lightning_xai.functional.grad_cam import VARIANT_NAMES, Variant, faithful_variant, grad_cam
 from lightning_xai.model.classifier import Classifier
-from lightning_xai.model.layers import Layer
+from lightning_xai.model.isolation import hooked
+from lightning_xai.model.layers import Layer, find_sites
+from lightning_xai.model.shortcut import head_of, is_compiled, modules_before
 from lightning_xai.records.names import check_choice
+
+
+@dataclass(frozen=True)
+class _Head:
+    """What it takes to explain a batch from the activation that validation computed, and that activation."""
+
+    layer: nn.Module
+    before: list[nn.Module]
+    shape: tuple[int, ...]
+    heard: list[Any] = field(default_factory=list)
 
 
 class GradCAM(Explainer):
     """Follows where a layer's activations speak for a class.
+
+    For all samples, it keeps the layer's activation from validation's own forward and runs only the head.
 
     Args:
         layer: A submodule's name or the end of it, or a list of these. By default the last feature map.
@@ -65,6 +82,48 @@ class GradCAM(Explainer):
         )
         self._layers = list(result.layers)
         return result, {}
+
+    def listen(self, current: Pass) -> AbstractContextManager[Any]:
+        if not (head := current.notes.get(f"{self.name}/head")):
+            return nullcontext()
+        head.heard.clear()
+
+        def keep(module: nn.Module, args: Any, output: Any) -> None:
+            head.heard.append(output.detach().clone() if isinstance(output, Tensor) else ())
+
+        return hooked({head.layer: keep})
+
+    def measure(self, batch: Batch, current: Pass) -> Mapping[str, Any]:
+        if self.samples == "probes" or current.rehearsal:
+            return {}
+        key = f"{self.name}/head"
+        head: _Head | None = current.notes.get(key)
+        if (
+            head
+            and [len(heard) for heard in head.heard] == [len(batch.ids)]
+            and head.shape == batch.inputs.shape[1:]
+        ):
+            model = head_of(batch.model, head.layer, head.before, head.heard.pop())
+            with suppress(Exception):  # without its early layers, a model can fail in any way
+                result, figures = self._run(model, batch.inputs, batch.labels, batch.regions, current)
+                if current.listener.agree(result.logits, batch.logits):
+                    return figures
+            current.notes[key] = None
+        columns = super().measure(batch, current)
+        if key not in current.notes:
+            current.notes[key] = self._find_head(batch)
+        return columns
+
+    def _find_head(self, batch: Batch) -> "_Head | None":
+        with batch.model.observed():
+            first, *others = find_sites(batch.model, batch.inputs, self.layer)
+            if others or first.use or first.layout == "tokens" or is_compiled(batch.model.module):
+                return None
+            return _Head(
+                first.module,
+                modules_before(batch.model, first.module, batch.inputs[:1]),
+                batch.inputs.shape[1:],
+            )
 
     def finish(self, current: Pass) -> None:
         super().finish(current)

@@ -20,6 +20,7 @@ from lightning_xai.functional.perturbing import Condition, Samples, perturb
 from lightning_xai.functional.slicing import group_codes
 from lightning_xai.model.batching import choose_batch_size, chunks, logits_in_batches
 from lightning_xai.model.outputs import predict
+from lightning_xai.model.tuning import tuned
 from lightning_xai.records import ledger
 from lightning_xai.records.names import escape
 from lightning_xai.records.report import Matrix, Report, Sheet, Table, Tile
@@ -105,7 +106,8 @@ class Interventions(Observer):
         for name, condition in self.conditions.items():
             with batch.model.observed():
                 changed = perturb(name, condition, samples, current.space, current.recorder.seed)
-                after = Outcome.of(logits_in_batches(batch.model, changed, size), batch.labels)
+                model = tuned(batch.model, changed, len(changed))
+                after = Outcome.of(logits_in_batches(model, changed, size), batch.labels)
             columns |= {
                 f"{escape(name)}/prediction": after.predictions,
                 f"{escape(name)}/score": after.scores,

@@ -129,7 +129,7 @@ class Reference:
         if self._placed is None:
             self._placed = self._fit(self._weights, own.module.state_dict())
         call = partial(functional_call, _Caller(own), self._placed, tie_weights=False)
-        return replace(own, call=lambda *args: call(args), outputs="logits")
+        return replace(own, call=lambda *args: call(args), outputs="logits", memo={})
 
     def _fit(self, weights: dict[str, Tensor], own: dict[str, Tensor]) -> dict[str, Tensor]:
         """Match a checkpoint to the model. `evaluate` gets a bare network, saved inside a LightningModule."""

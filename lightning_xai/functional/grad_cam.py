@@ -13,6 +13,7 @@ from lightning_xai.functional.explanation import Classes, Explanation, explain_i
 from lightning_xai.model.classifier import Classifier, Model
 from lightning_xai.model.layers import Layer, Site, find_sites, read_sites
 from lightning_xai.model.outputs import resolve_target, target_score
+from lightning_xai.model.tuning import tuned
 from lightning_xai.records.names import check_choice
 
 Variant = Literal["grad_cam", "hires_cam", "grad_cam++"]
@@ -85,7 +86,8 @@ def grad_cam(
     with classifier.observed():
         inputs = classifier.place(inputs)
         sites = find_sites(classifier, inputs, layer)
-        classes, logits, *maps = explain_in_batches(classifier, inputs, target, batch_size, explain)
+        faster = tuned(classifier, inputs, len(inputs), [site.module for site in sites])
+        classes, logits, *maps = explain_in_batches(faster, inputs, target, batch_size, explain)
         layers = {site.name: values for site, values in zip(sites, maps, strict=True)}
         return CamExplanation(_combine(maps), classes, logits, layers)
 

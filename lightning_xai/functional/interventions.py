@@ -25,6 +25,7 @@ from lightning_xai.model.outputs import (
     target_score,
 )
 from lightning_xai.model.pixels import Bounds, Normalize, PixelSpace, map_shape
+from lightning_xai.model.tuning import tuned
 from lightning_xai.records.columns import as_column, to_numpy
 
 
@@ -151,6 +152,7 @@ def interventions(
             name: region_mask(r, len(batch), map_shape(batch), name) for name, r in (regions or {}).items()
         }
         size = choose_batch_size(batch, batch_size)
+        classifier = tuned(classifier, batch, len(batch) * (1 + len(conditions)))
         parts = [
             Samples(
                 batch[rows],

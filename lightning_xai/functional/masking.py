@@ -18,8 +18,10 @@ from lightning_xai.model.batching import logits_in_batches
 from lightning_xai.model.classifier import Classifier, Model, take
 from lightning_xai.model.outputs import Outputs, per_sample_classes, resolve_target
 from lightning_xai.model.squashing import are_probabilities, may_be_probabilities
+from lightning_xai.model.tuning import tuned
 from lightning_xai.records.names import check_count
 
+_USUAL_QUERIES = 1000
 MOST_PARTS = 2000
 MOST_QUERIES = 10_000_000
 
@@ -117,4 +119,9 @@ def masked(
             classifier = replace(classifier, outputs="probabilities")
             logits = logits_in_batches(classifier, inputs, size)
         given = None if target is None else per_sample_classes(target, len(inputs), "target")
-        yield Masked(classifier, parts, logits, resolve_target(given, logits))
+        yield Masked(
+            tuned(classifier, inputs, _USUAL_QUERIES * len(inputs)),
+            parts,
+            logits,
+            resolve_target(given, logits),
+        )

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lightning_xai.functional.drift import cosine
 from lightning_xai.functional.explanation import Classes, Explanation, PartsExplanation
+from lightning_xai.functional.incremental import incremental
 from lightning_xai.functional.masking import holds_texts, masked
 from lightning_xai.functional.windows import Size, Windows
 from lightning_xai.maskers.base import Masker
@@ -20,6 +21,7 @@ from lightning_xai.model.batching import choose_batch_size, in_batches, logits_i
 from lightning_xai.model.classifier import Classifier, Model
 from lightning_xai.model.outputs import Outputs, Score, per_sample_classes, resolve_target, target_score
 from lightning_xai.model.pixels import map_shape, with_channel_axis
+from lightning_xai.model.tuning import tuned
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,8 @@ def occlusion(
 ) -> Any:
     """Return each pixel's mean score drop over the windows that cover it (Zeiler and Fergus, 2014).
 
-    Costs a forward pass per sample, window and baseline: 49 per image with the defaults.
+    Costs a forward pass per sample, window and baseline: 49 per image with the defaults. On a convolutional
+    network, only the patch that a window changes is computed again, as far as that pays.
 
     Args:
         model: Any callable from a batch to logits.
@@ -96,10 +99,15 @@ def occlusion(
             for name, region in (regions or {}).items()
         }
         size = choose_batch_size(batch, batch_size)
+        classifier = tuned(classifier, as_given(batch), len(batch) * len(fills) * sum(map(len, layouts)))
         logits = logits_in_batches(classifier, as_given(batch), size).to(batch.device)
         given = None if target is None else per_sample_classes(target, len(batch), "target")
         classes = resolve_target(given, logits)
         before = target_score(logits, classes, score)
+
+        def ask(fill: Tensor, sample: Tensor, kept: Tensor) -> Tensor:
+            hidden = torch.where(with_channel_axis(kept, batch), batch[sample], fill[sample]).to(batch.dtype)
+            return classifier.rows(sample)(as_given(hidden)).to(batch.device)
 
         def drops(fill: Tensor, count: int, kept: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
             """Return the (N, count) score drops under the masks `kept(sample, index)`."""
@@ -107,18 +115,34 @@ def occlusion(
             def after(rows: slice) -> Tensor:
                 flat = torch.arange(rows.start, rows.stop, device=batch.device)
                 sample = flat // count
-                mask = with_channel_axis(kept(sample, flat % count), batch)
-                hidden = torch.where(mask, batch[sample], fill[sample]).to(batch.dtype)
-                scored = classifier.rows(sample)(as_given(hidden)).to(batch.device)
-                return target_score(scored, classes[sample], score)
+                return target_score(ask(fill, sample, kept(sample, flat % count)), classes[sample], score)
 
             return before[:, None] - torch.cat(in_batches(after, len(batch) * count, size)).view(-1, count)
+
+        def window_drops(fill: Tensor, windows: Windows) -> Tensor:
+            way = None
+            if classifier.module is not None or isinstance(inputs, Tensor):
+                way = incremental(
+                    classifier,
+                    batch,
+                    fill,
+                    windows,
+                    batch_size,
+                    lambda some: ask(fill, 0 * some, windows.kept(some)),
+                )
+            if way is None:
+                return drops(fill, len(windows), lambda sample, index: windows.kept(index))
+            after = [
+                way.scores(classifier.rows([row]), batch[row, None], fill[row, None], classes[row], score)
+                for row in range(len(batch))
+            ]
+            return before[:, None] - torch.stack(after)
 
         settings: dict[str, Tensor] = {}
         for windows, (fill_name, fill) in itertools.product(layouts, fills):
             name = f"{'x'.join(map(str, windows.size))}, baseline {fill_name}"
             name += f" ({len(settings) + 1})" if name in settings else ""
-            settings[name] = windows.spread(drops(fill, len(windows), _in_any_sample(windows)))
+            settings[name] = windows.spread(window_drops(fill, windows))
         by_region = {}
         for names in region_combinations(list(masks)):
             kept = _own_mask(~torch.stack([masks[name] for name in names]).any(0))
@@ -151,10 +175,6 @@ def _by_part(
             drops.append((before[row] - after.astype(float)).mean(1))
         weights = batch.stack(drops)
         return PartsExplanation(batch.maps(weights), batch.target, batch.logits, weights, batch.parts, None)
-
-
-def _in_any_sample(windows: Windows) -> Callable[[Tensor, Tensor], Tensor]:
-    return lambda sample, index: windows.kept(index)
 
 
 def _own_mask(masks: Tensor) -> Callable[[Tensor, Tensor], Tensor]:

@@ -7,6 +7,7 @@ from lightning_xai.functional.explanation import Classes, Explanation, explain_i
 from lightning_xai.model.classifier import Classifier, Model
 from lightning_xai.model.gradients import embedding_gradient, input_gradient
 from lightning_xai.model.outputs import Score, resolve_target, target_score
+from lightning_xai.model.tuning import tuned
 
 
 def saliency(
@@ -44,6 +45,6 @@ def saliency(
 
     classifier = Classifier.of(model)
     with classifier.observed():
-        return Explanation(
-            *explain_in_batches(classifier, classifier.place(inputs), target, batch_size, explain)
-        )
+        inputs = classifier.place(inputs)
+        faster = tuned(classifier, inputs, 2 * len(inputs))
+        return Explanation(*explain_in_batches(faster, inputs, target, batch_size, explain))

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -55,6 +56,13 @@ class Windows:
 
     def __len__(self) -> int:
         return math.prod(self.counts)
+
+    def boxes(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return where each window starts and stops, both (windows, axes)."""
+        covers = [cover.cpu().numpy() for cover in self.covers]
+        ends = [cover.argmax(1) for cover in covers], [cover.argmax(1) + cover.sum(1) for cover in covers]
+        low, high = (np.stack(np.meshgrid(*end, indexing="ij"), -1).reshape(len(self), -1) for end in ends)
+        return low, high
 
     def kept(self, indices: Tensor) -> Tensor:
         """Return a mask per index that is False inside that window."""

@@ -67,7 +67,7 @@ class Ranges(Rules):
         # What all the rules demand is looked up once, and of each rule only its tightest further conditions.
         shared = rules.all(0)
         members, rows = self._members, (1 << len(self._background)) - 1
-        meeting = [reduce(and_, compress(members, list(shared)), rows)] * len(rules)
+        meeting = [reduce(and_, compress(members, np.atleast_1d(shared)), rows)] * len(rules)
         own = rules & ~shared & ~(rules.astype(np.float32) @ self._tighter).astype(bool)
         for rule, condition in zip(*(index.tolist() for index in own.nonzero()), strict=True):
             meeting[rule] &= members[condition]

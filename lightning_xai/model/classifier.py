@@ -28,6 +28,9 @@ class Classifier:
         extras: Further arguments of `call` with a row per sample, such as an attention mask. One row serves
             any batch; several rows serve a batch of that many.
         column: For a multilabel model, the one output to read, as a binary model's logit.
+        faster: Makes a context in which it gives the same results in less time.
+        memo: What has been learned about it. It lives for one call of a function, or for one pass.
+        tunable: Whether to look for a faster way at all.
     """
 
     call: Model
@@ -36,6 +39,9 @@ class Classifier:
     precision: Callable[[], AbstractContextManager[Any]] = nullcontext
     extras: tuple[Any, ...] = ()
     column: int | None = None
+    faster: Callable[[], AbstractContextManager[Any]] = nullcontext
+    memo: dict[Any, Any] = field(default_factory=dict, repr=False)
+    tunable: bool = True
     _observing: list[bool] = field(default_factory=list, repr=False)
 
     @staticmethod
@@ -86,7 +92,7 @@ class Classifier:
         if isinstance(inputs, Tensor) and (weight := self.weight) is not None:
             inputs = inputs.to(weight.device, weight.dtype if inputs.is_floating_point() else inputs.dtype)
         extras = [_for_batch(extra, inputs) for extra in self.extras]
-        with self.precision():
+        with self.precision(), self.faster():
             return class_scores(self.call(inputs, *extras), len(inputs))
 
     def __call__(self, inputs: Any) -> Tensor:

@@ -18,7 +18,7 @@ from lightning_xai.records.names import suggest
 Layer = str | nn.Module
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _POOLS = ("MaxPool", "AvgPool", "LPPool")
-_MOST_PREFIX_TOKENS = 16
+_MOST_PREFIX_TOKENS, _LIKELY_SITES = 16, 2
 
 
 @dataclass(frozen=True)
@@ -117,6 +117,15 @@ def _trace(model: Classifier, layers: Mapping[str, nn.Module], inputs: Tensor) -
 
 def find_sites(model: Classifier, inputs: Tensor, layer: Layer | Sequence[Layer] | None) -> list[Site]:
     """Return the sites of the named layers, or else the last feature map on which the output depends."""
+    if (
+        key := ("sites", inputs.shape[1:], tuple(layer) if isinstance(layer, list) else layer)
+    ) not in model.memo:
+        model.memo[key] = _find_sites(model, inputs, layer)
+    sites: list[Site] = model.memo[key]
+    return sites
+
+
+def _find_sites(model: Classifier, inputs: Tensor, layer: Layer | Sequence[Layer] | None) -> list[Site]:
     layers = _named_layers(model)
     sites = _trace(model, layers, inputs)
     if layer is None:
@@ -143,8 +152,11 @@ def _last_feature_map(model: Classifier, inputs: Tensor, sites: Sequence[Site]) 
 
     candidates = [site for site in sites if suits(site)] or sites
     one = model.rows(slice(1))
-    _, read = read_sites(one, inputs[:1], candidates, lambda logits: logits[:, 0], every_site=False)
-    connected = [(site, g) for site, (_, g) in zip(candidates, read, strict=True) if g is not None]
+    for some in (candidates[-_LIKELY_SITES:], candidates):  # the last few need only a short backward pass
+        _, read = read_sites(one, inputs[:1], some, lambda logits: logits[:, 0], every_site=False)
+        connected = [(site, g) for site, (_, g) in zip(some, read, strict=True) if g is not None]
+        if any(bool(gradient.any()) for _, gradient in connected):
+            break
     if not connected:
         raise ValueError(
             "Grad-CAM found no layer with a feature map on which the output depends. It needs convolutions "

@@ -16,6 +16,7 @@ from lightning_xai.model.outputs import Outputs, as_tasks, class_scores, logits_
 from lightning_xai.model.routes import Chain, Forward, Route, direct, user_route
 from lightning_xai.model.squashing import are_probabilities
 from lightning_xai.model.tap import REPLAYED_ROWS, Call, Tap
+from lightning_xai.model.tuning import same_logits
 
 _REMEDY = "Pass Recorder(forward=lambda module, inputs: ...) with all that the step does to get its logits"
 
@@ -38,10 +39,12 @@ class Listener:
         self.route: Route | None = None
         self._outputs, self._precision = outputs, precision
         self._tap_suffices: bool | None = None
+        self._memo: dict[Any, Any] = {}
 
     def restart(self) -> None:
         """Forget what was verified, because the weights or the loader have changed."""
         self.route = self._tap_suffices = None
+        self._memo = {}
 
     def hear(self, calls: list[Call], step_output: Any, inputs: Any, original: Any, replay: bool) -> Tensor:
         """Return the logits of a batch. With `replay`, also make sure that `classifier` reproduces them."""
@@ -71,7 +74,7 @@ class Listener:
     def classifier(self, calls: list[Call]) -> Classifier:
         """Return the verified function, with the further arguments of the batch that made `calls`."""
         assert self.route is not None and self._outputs is not None
-        return replace(self._along(self.route, calls), outputs=self._outputs)
+        return replace(self._along(self.route, calls), outputs=self._outputs, memo=self._memo)
 
     def _along(self, route: Route, calls: list[Call]) -> Classifier:
         extras = route.extras(calls) if isinstance(route, Chain) else ()
@@ -93,8 +96,8 @@ class Listener:
         with model.observed():
             scores = model.scores(take(inputs, slice(None)))
         if self._tap_suffices is None and tapped is not None and tapped.shape == scores.shape:
-            self._tap_suffices = self._agree(scores, tapped, strict=True)
-            if not torch.equal(predict(scores), predict(tapped)) and not self._agree(scores, tapped):
+            self._tap_suffices = self.agree(scores, tapped, strict=True)
+            if not torch.equal(predict(scores), predict(tapped)) and not self.agree(scores, tapped):
                 warnings.warn(
                     "Recorder(forward=...) predicts other classes than the model's call in the step did. Its "
                     "logits are the ones recorded, so check that it does all that the step does.",
@@ -126,7 +129,7 @@ class Listener:
         with Classifier(direct, self.root).observed():
             for route, scores, error in self._replays(routes, calls, inputs):
                 if scores is not None and scores.shape == validated.shape:
-                    if self._agree(scores, validated):
+                    if self.agree(scores, validated):
                         return route
                     gap = gap or f" (they differ by up to {float((scores - validated).abs().max()):.3g})"
                 cause = cause or error
@@ -136,10 +139,9 @@ class Listener:
             "mode during validation, make it deterministic there."
         ) from cause
 
-    def _agree(self, scores: Tensor, validated: Tensor, strict: bool = False) -> bool:
+    def agree(self, scores: Tensor, validated: Tensor, strict: bool = False) -> bool:
         """Compare up to the rounding that another batch size or kernel brings."""
         with self._precision():
             halved = torch.is_autocast_enabled(scores.device.type) or torch.get_default_dtype().itemsize < 4
         rounding = 0.0 if strict else 5e-2 if halved else 1e-3 if scores.device.type == "cpu" else 1e-2
-        scale = float(validated.nan_to_num(0, 0, 0).abs().max())
-        return torch.allclose(scores, validated.to(scores), rtol=0, atol=rounding * scale, equal_nan=True)
+        return same_logits(scores, validated, rounding)

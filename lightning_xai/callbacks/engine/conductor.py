@@ -3,7 +3,7 @@
 import time
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -67,6 +67,7 @@ class Conductor:
         self._proven: set[str] = set()
         self._unlogged: dict[str, float] = {}
         self._overflow: set[str] = set()
+        self._listening = ExitStack()
         self._told_where = False
 
     def start(self, module: LightningModule, kind: str, loaders: Any) -> None:
@@ -101,11 +102,15 @@ class Conductor:
             with self._timed(self._recorder, self._of_loader(loader)[0]), private_randomness():
                 self._before_step = None if batch is None else (batch, self._reader.read(batch))
                 self._listener.tap.open()
+                for recording in self._of_loader(loader):
+                    for observer in self._working(recording):
+                        self._listening.enter_context(observer.listen(recording.current))
 
     def after_step(self, batch: Any, output: Any, loader: int) -> None:
         """Record the batch, and let each observer measure it."""
         if not self._recordings or not self._listener:
             return
+        self._listening.close()
         calls, recordings = self._listener.tap.close(), self._of_loader(loader)
         if loader != self._last_loader:
             self._listener.restart()
@@ -149,6 +154,8 @@ class Conductor:
                 self.faults.update(
                     {f"{name}/{recording.current.stage}": f for name, f in recording.faults.items()}
                 )
+        if self._listener:
+            self._listener.restart()  # frees the folded weights
         if not self._trainer.sanity_checking:
             self._proven.update(observer.name for observer in self.due)
             self._unlogged = log_scalars(module, self.report.scalars)
@@ -205,6 +212,7 @@ class Conductor:
     def close(self) -> None:
         """End the Trainer's call, also after an exception."""
         withdraw_scalars(self._trainer, self._overflow)
+        self._listening.close()
         if self._listener:
             self._listener.tap.close()
 

@@ -1,0 +1,197 @@
+"""What FGSM and PGD share: the budget, the step, and the rule by which a sample counts as robust."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_xai.functional.explanation import Classes
+from lightning_xai.model.batching import choose_batch_size, in_batches
+from lightning_xai.model.classifier import Classifier, Model
+from lightning_xai.model.gradients import input_gradient
+from lightning_xai.model.outputs import (
+    check_classes,
+    count_classes,
+    margin_loss,
+    per_sample_classes,
+    predict,
+    widen,
+)
+from lightning_xai.model.pixels import PixelSpace
+from lightning_xai.model.tuning import tuned
+from lightning_xai.records.columns import to_numpy
+
+Norm = Literal["inf", "l2"]
+DEFAULT_EPSILONS = (1 / 255, 2 / 255, 4 / 255, 8 / 255)
+
+
+@dataclass(frozen=True)
+class Attack:
+    """What an attack did to each sample.
+
+    Attributes:
+        epsilons: The budgets, in the order given.
+        correct: (epsilons, N): right before the attack and after it. A sample without a gradient was not
+            attacked, so it is not shown to be robust and is False at every epsilon above 0.
+        predictions: (epsilons, N): the predictions on the adversarial inputs.
+        clean_correct: (N,): right before the attack.
+        no_gradient: (N,): the gradient was all zero or not finite.
+    """
+
+    epsilons: tuple[float, ...]
+    correct: Tensor
+    predictions: Tensor
+    clean_correct: Tensor
+    no_gradient: Tensor
+    _adversarial: Callable[[slice | Sequence[int]], Tensor] = field(repr=False)
+
+    @property
+    def accuracy(self) -> Tensor:
+        """The robust accuracy at each epsilon."""
+        return self.correct.cpu().double().mean(1)
+
+    def adversarial(self, rows: slice | Sequence[int] = slice(None)) -> Tensor:
+        """Return the inputs that the model was asked about, (epsilons, rows, ...), in at least float32."""
+        return self._adversarial(rows)
+
+
+def check_epsilons(
+    epsilons: float | Sequence[float], space: PixelSpace, norm: Norm = "inf"
+) -> tuple[float, ...]:
+    """Return the budgets as floats, having checked that they are in pixel units."""
+    array = to_numpy(epsilons).reshape(-1)
+    if array.dtype.kind not in "iuf" or not len(array) or not all(0 <= e < math.inf for e in array):
+        raise ValueError(f"`epsilons` must be numbers of at least 0, such as [0.01, 0.03]; got {epsilons!r}.")
+    if norm == "inf" and array.max() > space.high - space.low:
+        raise ValueError(
+            f"`epsilons` are in pixel units, and {array.max():g} exceeds the whole range of "
+            f"bounds=({space.low:g}, {space.high:g}). Did you mean {array.max():g} / 255?"
+        )
+    return tuple(map(float, array))
+
+
+class Target:
+    """A batch under attack. Build and use it inside the model's `observed()`.
+
+    Attributes:
+        inputs: The clean inputs, in at least float32.
+        labels: Their classes.
+        clean: The predictions on them.
+        direction: The step of length 1 that raises the loss most, in pixel units.
+    """
+
+    def __init__(
+        self,
+        model: Classifier,
+        inputs: Tensor | np.ndarray,
+        labels: Classes,
+        budgets: tuple[float, ...],
+        space: PixelSpace,
+        norm: Norm,
+        batch_size: int | None,
+    ) -> None:
+        batch = model.place(inputs)
+        if batch.ndim == 2 and not batch.is_floating_point():
+            raise TypeError(
+                "An attack moves its inputs by small amounts, so they must be floats, not token ids."
+            )
+        space.check(batch, "An attack")
+        _check_resolution(model, batch, budgets, space)
+        self.inputs, self._budgets, self._space, self._norm = widen(batch), budgets, space, norm
+        self.labels = per_sample_classes(labels, len(batch), "labels").to(batch.device)
+        self._model = tuned(model, self.inputs, len(batch) * (2 + len(budgets)))
+        self._size = choose_batch_size(batch, batch_size)
+        self.everyone = torch.arange(len(batch), device=batch.device)
+        self.clean, self.direction = self.climb(self.everyone, self.inputs)
+
+    def ask(self, rows: Tensor, inputs: Callable[[slice], Tensor]) -> Tensor:
+        """Return the predictions for some samples. `inputs` builds a few, by their place in `rows`."""
+        parts = in_batches(
+            lambda part: predict(self._model.rows(rows[part])(inputs(part))), len(rows), self._size
+        )
+        return torch.cat(parts)
+
+    def climb(self, rows: Tensor, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the predictions for changed inputs of some samples, and the direction up the loss."""
+
+        def work(part: slice) -> tuple[Tensor, Tensor]:
+            def loss(logits: Tensor) -> Tensor:
+                check_classes(labels := self.labels[rows[part]], count_classes(logits), "labels")
+                return margin_loss(logits, labels)
+
+            logits, gradient = input_gradient(self._model.rows(rows[part]), inputs[part], loss)
+            usable = ~_per_sample(gradient.flatten(1).sum(1).isnan(), gradient)
+            if self._norm == "inf":
+                return predict(logits), gradient.sign().nan_to_num_().to(torch.int8) * usable
+            gradient = (gradient / self._space.statistics(gradient)[1]).nan_to_num() * usable
+            gradient = gradient / _per_sample(
+                gradient.flatten(1).abs().amax(1), gradient
+            )  # its square may be 0
+            return predict(logits), (gradient / _length(gradient)).nan_to_num()
+
+        predictions, directions = zip(*in_batches(work, len(rows), self._size), strict=True)
+        return torch.cat(predictions), torch.cat(directions)
+
+    def move(
+        self, rows: Tensor | slice | Sequence[int], change: Tensor, epsilon: float | None = None
+    ) -> Tensor:
+        """Return some inputs plus a change in pixel units, projected to a budget and then to the bounds."""
+        if epsilon is not None and self._norm == "inf":
+            change = change.clamp(-epsilon, epsilon)
+        elif epsilon is not None:
+            change = change * (epsilon / _length(change)).clamp(max=1)
+        inputs, space = self.inputs[rows], self._space
+        mean, std = space.statistics(inputs)
+        # An input that rounding left just outside the bounds stays where it is.
+        low, high = inputs.clamp(max=(space.low - mean) / std), inputs.clamp(min=(space.high - mean) / std)
+        return torch.addcdiv(inputs, change, std).clamp_(low, high)
+
+    def change(self, rows: Tensor, inputs: Tensor) -> Tensor:
+        """Return how far changed inputs are from the clean ones, in pixel units."""
+        return (inputs - self.inputs[rows]) * self._space.statistics(inputs)[1]
+
+    def one_step(self, rows: Tensor | slice | Sequence[int], epsilon: float) -> Tensor:
+        """Return some inputs after a single step that spends the whole budget."""
+        return self.move(rows, self.direction[rows].to(self.inputs.dtype) * epsilon)
+
+    def verdict(self, predictions: Tensor, adversarial: Callable[[slice | Sequence[int]], Tensor]) -> Attack:
+        """Return the result, from the (epsilons, N) predictions on the adversarial inputs."""
+        lost, right = ~self.direction.flatten(1).any(1), self.clean == self.labels
+        unproven = torch.tensor(self._budgets, device=lost.device).gt(0)[:, None] & lost
+        correct = (predictions == self.labels) & right & ~unproven
+        del self._model  # the result keeps this object, and must not keep the model or its folded weights
+        return Attack(self._budgets, correct, predictions, right, lost, adversarial)
+
+
+def as_attacked(model: Model, inputs: Tensor | np.ndarray) -> Classifier:
+    """Return a classifier that gives logits, even behind a softmax that would flatten the loss."""
+    classifier = Classifier.of(model)
+    if classifier is model:
+        return classifier
+    with classifier.observed():
+        return classifier.detect_outputs(widen(classifier.place(inputs)[:2]))
+
+
+def _per_sample(values: Tensor, like: Tensor) -> Tensor:
+    return values.view(-1, *[1] * (like.ndim - 1))
+
+
+def _length(values: Tensor) -> Tensor:
+    return _per_sample(values.flatten(1).norm(dim=1), values)
+
+
+def _check_resolution(model: Classifier, inputs: Tensor, budgets: Sequence[float], space: PixelSpace) -> None:
+    weight = model.weight
+    if weight is None or weight.element_size() > 2 or not any(budgets):
+        return
+    spacing = torch.finfo(weight.dtype).eps * 2.0 ** float(inputs.abs().max().float().log2().ceil() - 1)
+    smallest = min(filter(None, budgets))
+    if smallest / max(space.std) <= spacing / 2:
+        raise ValueError(
+            f"A step of epsilon={smallest:g} would round to nothing in the model's {weight.dtype} inputs. "
+            "Use a larger epsilon, or mixed or full precision."
+        )

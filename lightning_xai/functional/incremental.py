@@ -1,0 +1,87 @@
+"""Occlusion windows through `Patched` tensors, where that gives the same logits and takes less time."""
+
+import math
+import time
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_xai.functional.windows import Windows
+from lightning_xai.model.batching import choose_batch_size, in_batches
+from lightning_xai.model.classifier import Classifier
+from lightning_xai.model.outputs import Score, target_score
+from lightning_xai.model.patches import Boxes, Patched, Tape
+from lightning_xai.model.tuning import is_full_precision, same_logits
+
+LEAST_WINDOWS, LEAST_PIXELS = 32, 96 * 96
+_BATCHES_IN_ONE = 6  # patches are small, so this many plain batches' worth of windows go through at once
+
+
+class Incremental:
+    """Scores the windows of one layout, an image at a time."""
+
+    def __init__(self, windows: Windows, size: int) -> None:
+        low, high = windows.boxes()
+        # Patches are cut off at the map's edge, so windows equally far from the edges share a batch.
+        margins = np.minimum(low, high.max(0) - high)
+        ranks = [np.unique(margins[:, axis], return_inverse=True)[1] for axis in (0, 1)]
+        band = ranks[0] // max(round(math.sqrt(size / 4)), 1)
+        self._order = np.lexsort((np.where(band % 2, -ranks[1], ranks[1]), band))
+        self._low, self._high, self._size = low[self._order], high[self._order], size
+
+    def logits(self, model: Classifier, image: Tensor, fill: Tensor, rows: slice, tape: Tape) -> Tensor:
+        """Return the logits with some windows hidden, in its own order."""
+        return model(Patched.hiding(image, fill, Boxes(self._low[rows], self._high[rows]), tape))
+
+    def scores(self, model: Classifier, image: Tensor, fill: Tensor, target: Tensor, score: Score) -> Tensor:
+        """Return the target's score under each window of a (1, channels, height, width) image."""
+        tape, count = Tape(), len(self._order)
+        even = math.ceil(count / math.ceil(count / self._size))
+
+        def work(rows: slice) -> Tensor:
+            logits = self.logits(model, image, fill, rows, tape)
+            return target_score(logits, target.expand(len(logits)), score)
+
+        return torch.cat(in_batches(work, count, even))[np.argsort(self._order)]
+
+    def pays(
+        self, model: Classifier, image: Tensor, fill: Tensor, plain: Callable[[Tensor], Tensor], size: int
+    ) -> bool:
+        """Try some windows both ways. `plain` gives the logits of windows by their indices."""
+
+        def timed(work: Callable[[], Tensor]) -> tuple[Tensor, float]:
+            start = time.perf_counter()
+            logits = work().cpu()
+            return logits, (time.perf_counter() - start) / len(logits)
+
+        tape, middle = Tape(), len(self._order) // 2
+        rows = slice(middle, middle + max(min(self._size // 3, middle), 1))
+        checked = torch.tensor([self._order[0], *self._order[rows][: max(size - 1, 1)]], device=image.device)
+        try:
+            corner = self.logits(model, image, fill, slice(1), tape).cpu()
+            found, ours = timed(lambda: self.logits(model, image, fill, rows, tape))
+        except Exception:  # the model wants more of its inputs than operations on them, such as their memory
+            return False
+        expected, theirs = timed(lambda: plain(checked))
+        return ours < theirs and same_logits(torch.cat([corner, found])[: len(expected)], expected)
+
+
+def incremental(
+    model: Classifier,
+    inputs: Tensor,
+    fill: Tensor,
+    windows: Windows,
+    batch_size: int | None,
+    plain: Callable[[Tensor], Tensor],
+) -> Incremental | None:
+    """Return the incremental way for these windows, if it suits the model."""
+    suits = inputs.ndim == 4 and inputs.is_floating_point() and inputs[0, 0].numel() >= LEAST_PIXELS
+    if not suits or len(windows) < LEAST_WINDOWS or not is_full_precision(model):
+        return None
+    size = choose_batch_size(inputs, batch_size)
+    way = Incremental(windows, batch_size or size * _BATCHES_IN_ONE)
+    if (key := ("incremental", inputs.shape[1:], windows.size)) not in model.memo:
+        model.memo[key] = way.pays(model.rows(slice(1)), inputs[:1], fill[:1], plain, size)
+    return way if model.memo[key] else None

@@ -1,0 +1,126 @@
+"""Projected gradient descent."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_xai.functional.attack import (
+    DEFAULT_EPSILONS,
+    Attack,
+    Norm,
+    Target,
+    as_attacked,
+    check_epsilons,
+)
+from lightning_xai.functional.explanation import Classes
+from lightning_xai.model.classifier import Model
+from lightning_xai.model.pixels import Bounds, Normalize, PixelSpace
+from lightning_xai.records.names import check_choice, check_count
+
+_VALUES_AT_ONCE = 2**24
+
+
+def check_options(steps: int, step_size: float | None, norm: Norm, restarts: int) -> None:
+    """Raise `ValueError` for an option that `pgd` cannot work with."""
+    check_count("steps", steps)
+    check_count("restarts", restarts)
+    check_choice("norm", norm, ("inf", "l2"))
+    if step_size is not None and not step_size > 0:
+        raise ValueError(f"`step_size` must be positive, in pixel units; got {step_size!r}.")
+
+
+def pgd(
+    model: Model,
+    inputs: Tensor | np.ndarray,
+    labels: Classes,
+    epsilons: float | Sequence[float] = DEFAULT_EPSILONS,
+    *,
+    steps: int = 10,
+    step_size: float | None = None,
+    norm: Norm = "inf",
+    random_start: bool = True,
+    restarts: int = 1,
+    bounds: Bounds | None = (0.0, 1.0),
+    normalize: Normalize | None = None,
+    seed: int = 0,
+    batch_size: int | None = None,
+) -> Attack:
+    """Climb FGSM's loss in small steps, each projected to the budget (Madry et al., 2018).
+
+    A sample is broken by the first input that the model gets wrong, and gets no more steps. FGSM's one step
+    is tried first, and what breaks a sample at one epsilon breaks it at the larger ones. So accuracy is never
+    above FGSM's and never rises with epsilon. A sample that holds costs `steps` gradients.
+
+    Args:
+        model: As in `fgsm`.
+        inputs: As in `fgsm`.
+        labels: As in `fgsm`.
+        epsilons: Budgets, in pixel units.
+        steps: Steps per start.
+        step_size: In pixel units. By default 2.5 x epsilon / steps.
+        norm: `"inf"` bounds each pixel's change, and `"l2"` the Euclidean length of the whole change.
+        random_start: Start at a random point within the budget, and not at the input.
+        restarts: How many random starts to try.
+        bounds: As in `fgsm`.
+        normalize: As in `fgsm`.
+        seed: Draws the starts. All samples share them, so neither batch size nor order matters.
+        batch_size: As in `saliency`.
+
+    Example:
+        >>> bright = torch.full((1, 1, 2, 2), 0.6)
+        >>> pgd(lambda x: x.sum((1, 2, 3)) - 2, bright, [1], [0.15, 0.25], norm="l2").correct.tolist()
+        [[True], [False]]
+    """
+    check_options(steps, step_size, norm, restarts)
+    space = PixelSpace.of(normalize, bounds)
+    budgets, classifier = check_epsilons(epsilons, space, norm), as_attacked(model, inputs)
+    with classifier.observed():
+        target = Target(classifier, inputs, labels, budgets, space, norm, batch_size)
+        starts = _starts(target.inputs[0], norm, restarts, seed) if random_start else [0 * target.inputs[0]]
+        worst, said, found = target.inputs.clone(), target.clean.clone(), {}
+
+        def note(rows: Tensor, changed: Tensor, predictions: Tensor) -> Tensor:
+            worst[rows], said[rows] = changed, predictions
+            return predictions == target.labels[rows]
+
+        def standing() -> Sequence[Tensor]:
+            rows = target.everyone[said == target.labels]
+            return rows.split(max(_VALUES_AT_ONCE // worst[0].numel(), 1)) if len(rows) else ()
+
+        def judge(rows: Tensor, changed: Tensor) -> None:
+            note(rows, changed, target.ask(rows, lambda part: changed[part].clone()))
+
+        for epsilon in sorted(set(budgets)):
+            for rows in standing() if epsilon else ():
+                judge(rows, target.one_step(rows, epsilon))
+            for rows, start in ((rows, start) for start in starts if epsilon for rows in standing()):
+                changed = target.move(rows, (epsilon * start).expand(len(rows), *start.shape), epsilon)
+                for _ in range(steps):
+                    predictions, direction = target.climb(rows, changed)
+                    held = note(rows, changed, predictions)
+                    if not len(rows := rows[held]):
+                        break
+                    step = direction[held].to(changed.dtype) * (step_size or 2.5 * epsilon / steps)
+                    changed = target.move(rows, target.change(rows, changed[held]) + step, epsilon)
+                else:
+                    judge(rows, changed)
+            found[epsilon] = worst.clone(), said.clone()
+        return target.verdict(
+            torch.stack([found[epsilon][1] for epsilon in budgets]),
+            lambda rows: torch.stack([found[epsilon][0][rows] for epsilon in budgets]),
+        )
+
+
+def _starts(like: Tensor, norm: Norm, count: int, seed: int) -> list[Tensor]:
+    """Return changes within a budget of 1, drawn on the CPU to be alike on any device."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def draw() -> Tensor:
+        if norm == "inf":
+            return 2 * torch.rand(like.shape, generator=generator) - 1
+        noise = torch.randn(like.shape, generator=generator)
+        return noise / noise.norm() * torch.rand((), generator=generator)
+
+    return [draw().to(like) for _ in range(count)]
