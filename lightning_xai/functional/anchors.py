@@ -14,7 +14,7 @@ from lightning_xai.maskers.base import Masker, Parts
 from lightning_xai.maskers.rows import RowParts
 from lightning_xai.maskers.rules import Rules
 from lightning_xai.model.batching import chunks
-from lightning_xai.model.classifier import Model
+from lightning_xai.model.classifier import Classifier, Model
 from lightning_xai.model.outputs import NO_PREDICTION, Outputs, predict
 from lightning_xai.model.pixels import PixelSpace
 from lightning_xai.records.names import check_count
@@ -157,7 +157,7 @@ def anchors(
         real, allowed = None, budget or batch.parts[0].budget
         for rows in chunks(len(predictions), together):
             group, own = batch.parts[rows], batch.model.rows([rows.start])
-            ask = partial(group[0].score, own, keep=predict, batch_size=batch_size)
+            ask = partial(group[0].score, own, ask=Classifier.predictions, batch_size=batch_size)
             rules = [parts.rules() for parts in group]
             if real is None or together == 1:
                 known = rules[0].real_samples(allowed // 4)

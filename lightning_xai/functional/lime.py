@@ -11,9 +11,10 @@ from torch import Tensor
 from lightning_xai.functional.explanation import Classes, PartsExplanation
 from lightning_xai.functional.masking import Masked, check_queries, masked
 from lightning_xai.functional.surrogate import SELECTIONS, Fit, Surrogate
-from lightning_xai.maskers.base import Masker, Parts
-from lightning_xai.model.classifier import Model
+from lightning_xai.maskers.base import Masker, Masks, Parts
+from lightning_xai.model.classifier import Classifier, Model
 from lightning_xai.model.outputs import Outputs, as_classes, check_classes, count_classes, log_probabilities
+from lightning_xai.records.columns import to_numpy
 from lightning_xai.records.names import check_choice, check_count
 
 
@@ -98,21 +99,19 @@ def lime(
         further = as_classes(also, "also")
         check_classes(further, count_classes(batch.logits), "also")
         classes = torch.column_stack([batch.target, further.to(batch.target).expand(len(batch.target), -1)])
-        fits = []
+        fits, whole = [], to_numpy(log_probabilities(batch.logits).gather(1, classes).exp())
         for row, parts, own in batch:
 
-            def keep(logits: Tensor, wanted: Tensor = classes[row]) -> Tensor:
-                return log_probabilities(logits)[:, wanted].exp()
+            def ask(model: Classifier, inputs: Any, wanted: Tensor = classes[row]) -> Tensor:
+                return model.probabilities(inputs).index_select(1, wanted)
 
             generator = np.random.default_rng(seed)
-            masks, frequency, exact = _masks(parts, num_samples or parts.num_samples, generator)
-            neighbours, place = _distinct(parts, masks[1:], generator)
-            scores = keep(batch.logits[row, None]).cpu().numpy()
+            masks, exact = _masks(parts, num_samples or parts.num_samples, kernel_width, generator)
+            neighbours, place = _distinct(parts, masks.kept[:-1], generator)
+            scores = whole[row, None]
             if len(neighbours):
-                scores = np.concatenate([scores, parts.score(own, neighbours, keep, batch_size)[place]])
-            surrogate = Surrogate(
-                masks, frequency * parts.closeness(masks, kernel_width) if len(parts) else frequency, exact
-            )
+                scores = np.concatenate([parts.score(own, neighbours, ask, batch_size)[place], scores])
+            surrogate = Surrogate(masks, exact)
             fits.append([surrogate.fit(one.astype(float), num_features, selection) for one in scores.T])
         first, *rest = (
             _collect(batch, *pair, class_names)
@@ -121,15 +120,20 @@ def lime(
         return replace(first, also=dict(zip(further.tolist(), rest, strict=True)))
 
 
-def _masks(parts: Parts, count: int, generator: np.random.Generator) -> tuple[np.ndarray, np.ndarray, bool]:
-    """Return masks with the whole sample first, how often each counts, and whether there are no others."""
+def _masks(
+    parts: Parts, count: int, width: float | None, generator: np.random.Generator
+) -> tuple[Masks, bool]:
+    """Return masks with the whole sample last, and whether there are no others."""
     whole = np.ones((1, len(parts)), bool)
     if not len(parts):
-        return whole, np.ones(1), True
+        return Masks(whole, np.ones(1)), True
     if parts.random or 2 ** len(parts) > count:
-        return np.concatenate([whole, parts.masks(count - 1, generator)]), np.ones(count), False
-    masks = (np.arange(2 ** len(parts))[:, None] >> np.arange(len(parts))) % 2 == 0
-    return masks, np.maximum(count * parts.chances(masks), masks.all(1)), True
+        drawn = parts.masks(count - 1, width, generator)
+        return Masks(np.concatenate([drawn.kept, whole]), np.append(drawn.weights, 1), drawn.paired), False
+    kept = (np.arange(2 ** len(parts))[:, None] >> np.arange(len(parts))) % 2 == 1
+    return Masks(
+        kept, np.maximum(count * parts.chances(kept), kept.all(1)) * parts.closeness(kept, width)
+    ), True
 
 
 def _distinct(parts: Parts, masks: np.ndarray, generator: np.random.Generator) -> tuple[np.ndarray, Any]:

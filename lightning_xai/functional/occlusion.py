@@ -165,12 +165,12 @@ def _by_part(
         before, drops = target_score(batch.logits, batch.target, score).tolist(), []
         for row, parts, own in batch:
 
-            def keep(logits: Tensor, wanted: Tensor = batch.target[row]) -> Tensor:
-                return target_score(logits, wanted.expand(len(logits)), score)
+            def ask(model: Classifier, inputs: Any, wanted: Tensor = batch.target[row]) -> Tensor:
+                return target_score(model(inputs), wanted.expand(len(inputs)), score)
 
             hidden = parts.occlusions(np.random.default_rng(0))
             after = (
-                parts.score(own, hidden, keep, batch_size).reshape(len(parts), -1) if len(parts) else hidden
+                parts.score(own, hidden, ask, batch_size).reshape(len(parts), -1) if len(parts) else hidden
             )
             drops.append((before[row] - after.astype(float)).mean(1))
         weights = batch.stack(drops)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lightning_xai.maskers.base import Masks
+
 
 @dataclass(frozen=True)
 class Fit:
@@ -68,19 +70,19 @@ class Surrogate:
     """The weighted least-squares problem of one sample, for any number of classes.
 
     Args:
-        masks: (neighbours, parts).
-        closeness: Each neighbour's weight.
+        masks: The neighbours' masks and weights.
         exact: Whether the masks are all that there are, so that nothing is left to chance or to penalise.
     """
 
-    def __init__(self, masks: np.ndarray, closeness: np.ndarray, exact: bool) -> None:
-        self._closeness, self._exact = closeness, exact
-        self._varying = np.flatnonzero(masks.any(0) & ~masks.all(0))
-        self._count, design = masks.shape[1], masks[:, self._varying].astype(float)
-        self._mean = closeness @ design / closeness.sum()
-        self._design = design - self._mean
-        self._weighted = self._design.T * closeness
-        self._gram = self._weighted @ self._design
+    def __init__(self, masks: Masks, exact: bool) -> None:
+        self._closeness, self._paired, self._exact = masks.weights, masks.paired, exact
+        kept = np.ascontiguousarray(masks.kept.T)
+        self._count, self._varying = len(kept), np.flatnonzero(kept.any(1) & ~kept.all(1))
+        self._design = kept[self._varying].astype(float)
+        self._mean = self._design @ masks.weights / masks.weights.sum()
+        self._design -= self._mean[:, None]
+        self._weighted = self._design * masks.weights
+        self._gram = self._weighted @ self._design.T
 
     def fit(self, scores: np.ndarray, num_features: int | None, selection: str) -> Fit:
         """Fit the scores of one class, by ridge regression with a penalty of 1 unless the fit is exact."""
@@ -95,11 +97,15 @@ class Surrogate:
             chosen = np.sort(SELECTIONS[selection](self._gram, moment, num_features))
         inverse = _ridge(self._gram[np.ix_(chosen, chosen)], np.eye(len(chosen)), 0 if self._exact else 1)
         slopes = inverse @ moment[chosen]
-        residuals = scores - level - self._design[:, chosen] @ slopes
+        residuals = scores - level - slopes @ self._design[chosen]
         weights[self._varying[chosen]] = slopes
         if not self._exact:  # the sandwich estimate, as the residuals' spread differs from mask to mask
-            influence = inverse @ (self._weighted[chosen] * residuals)
-            inflation = len(scores) / max(len(scores) - len(chosen) - 1, 1)
-            errors[self._varying[chosen]] = np.sqrt(inflation * np.einsum("ij,ij->i", influence, influence))
+            pulls = self._weighted[chosen] * residuals
+            if self._paired:
+                pulls = np.add.reduceat(pulls, np.arange(0, len(scores), 2), 1)
+            inflation = pulls.shape[1] / max(pulls.shape[1] - len(chosen) - 1, 1)
+            errors[self._varying[chosen]] = np.sqrt(
+                inflation * np.abs((inverse @ (pulls @ pulls.T) * inverse).sum(1))
+            )
         r2 = 1 - closeness @ residuals**2 / (closeness @ (scores - level) ** 2)
         return Fit(weights, errors, float(level - self._mean[chosen] @ slopes), float(r2))

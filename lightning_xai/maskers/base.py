@@ -6,6 +6,7 @@ input. All its randomness is already in that row, so inputs can be built in chun
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,15 @@ from lightning_xai.model.classifier import Classifier
 
 _KERNEL_WIDTH = 0.25
 _OCCLUSION_DRAWS = 32
+
+
+@dataclass(frozen=True)
+class Masks:
+    """Masks with LIME's weight of each, and whether they were drawn two by two."""
+
+    kept: np.ndarray
+    weights: np.ndarray
+    paired: bool = False
 
 
 class Parts(ABC):
@@ -48,12 +58,14 @@ class Parts(ABC):
     def rules(self) -> Rules:
         """Return the conditions from which Anchors builds its rules."""
 
-    def masks(self, count: int, generator: np.random.Generator) -> np.ndarray:
-        """Draw LIME's masks."""
-        return generator.random((count, len(self))) < 0.5
+    def masks(self, count: int, width: float | None, generator: np.random.Generator) -> Masks:
+        """Draw LIME's masks. Each comes with its opposite, which cancels much of what parts do in pairs."""
+        half = generator.random(((count + 1) // 2, len(self))) < 0.5
+        masks = np.stack([half, ~half], 1).reshape(-1, len(self))[:count]
+        return Masks(masks, self.closeness(masks, width), paired=True)
 
     def chances(self, masks: np.ndarray) -> np.ndarray:
-        """Return the probability with which `masks` draws each of these."""
+        """Return the probability of each of these masks in LIME's neighbourhood."""
         return np.full(len(masks), 0.5 ** len(self))
 
     def closeness(self, masks: np.ndarray, width: float | None) -> np.ndarray:
@@ -80,21 +92,21 @@ class Parts(ABC):
         """Return each part's largest value, from a value per column or token of the input."""
         return values
 
-    def ask(self, model: Classifier, neighbours: np.ndarray) -> Tensor:
-        """Return the model's logits for a few neighbours."""
-        return model(self.build(neighbours))
+    def bind(self, model: Classifier, neighbours: np.ndarray) -> tuple[Classifier, Any]:
+        """Return the inputs of a few neighbours, and the model to give them to."""
+        return model, self.build(neighbours)
 
     def score(
         self,
         model: Classifier,
         neighbours: np.ndarray,
-        keep: Callable[[Tensor], Tensor],
+        ask: Callable[[Classifier, Any], Tensor],
         batch_size: int | None,
     ) -> np.ndarray:
-        """Return `keep(logits)` for each neighbour, with only one batch of inputs in memory at a time."""
+        """Return `ask(model, inputs)` for each neighbour, with one batch of inputs in memory at a time."""
         size = batch_size or self.batch_size
-        kept = in_batches(lambda rows: keep(self.ask(model, neighbours[rows])), len(neighbours), size)
-        return torch.cat(kept).cpu().numpy()
+        answers = in_batches(lambda rows: ask(*self.bind(model, neighbours[rows])), len(neighbours), size)
+        return torch.cat(answers).cpu().numpy()
 
 
 class Masker(ABC):

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_xai.maskers.base import Parts
+from lightning_xai.maskers.base import Masks, Parts
 from lightning_xai.maskers.features import Feature
 from lightning_xai.maskers.ranges import Ranges, as_bits
 from lightning_xai.maskers.rules import Rules
@@ -127,10 +127,11 @@ class RowParts(Parts):
         table = self.background.align(self.build(neighbour))
         return ", ".join(f.value_text(as_texts(f.read(table))[0]) for f in self.background.features)
 
-    def masks(self, count: int, generator: np.random.Generator) -> np.ndarray:
+    def masks(self, count: int, width: float | None, generator: np.random.Generator) -> Masks:
         """Keep each feature as often as the background is in its bin, and at least now and then."""
         chance = np.maximum(self._alike / len(self.background), 0.01)
-        return generator.random((count, len(self))) < chance
+        masks = generator.random((count, len(self)), np.float32) < chance
+        return Masks(masks, self.closeness(masks, width))
 
     def closeness(self, masks: np.ndarray, width: float | None) -> np.ndarray:
         """Return a Gaussian of the Euclidean distance between masks."""
@@ -140,7 +141,8 @@ class RowParts(Parts):
         choices = np.where(masks, self._alike, len(self.background) - self._alike)
         places = (generator.random(masks.shape) * choices).astype(int)
         places += np.where(masks, self._start, (places >= self._start) * self._alike)
-        return np.where(choices > 0, self.background.at(np.arange(len(self)), places), self.own)
+        rows = self.background.at(np.arange(len(self)), places)
+        return rows if choices.all() else np.where(choices > 0, rows, self.own)
 
     def occlusions(self, generator: np.random.Generator) -> np.ndarray:
         """Return the row itself, with one feature at a time taken from background rows."""

@@ -11,7 +11,7 @@ import torch
 from scipy.special import comb
 from torch import Tensor
 
-from lightning_xai.maskers.base import Masker, Parts
+from lightning_xai.maskers.base import Masker, Masks, Parts
 from lightning_xai.maskers.rules import KeptParts, Rules
 from lightning_xai.maskers.words import Words, find_words
 from lightning_xai.model.batching import choose_batch_size
@@ -92,7 +92,7 @@ class TextParts(Parts):
         owners: The part of each word.
     """
 
-    batch_size, num_samples, budget = 256, 5000, 20_000
+    batch_size, num_samples, budget = 512, 5000, 20_000
 
     def __init__(self, text: str, masker: TextMasker) -> None:
         cuts = [0, *(end for span in find_words(text, masker.words) for end in span), len(text)]
@@ -104,10 +104,12 @@ class TextParts(Parts):
             np.arange(len(words)) if self.names is words else np.array([places[w] for w in words], int)
         )
 
-    def masks(self, count: int, generator: np.random.Generator) -> np.ndarray:
-        """Hide k words, for k uniform from one to all."""
+    def masks(self, count: int, width: float | None, generator: np.random.Generator) -> Masks:
+        """Hide from one word to all, each number as often as it weighs, so that no query goes for nothing."""
+        closeness = self.closeness(~np.tri(len(self), dtype=bool), width) + 1e-300
+        hidden = generator.choice(len(self), count, p=closeness / closeness.sum())
         keys = generator.random((count, len(self)))
-        return keys > np.sort(keys)[np.arange(count), generator.integers(len(self), size=count), None]
+        return Masks(keys > np.sort(keys)[np.arange(count), hidden, None], np.full(count, closeness.mean()))
 
     def chances(self, masks: np.ndarray) -> np.ndarray:
         return np.asarray(~masks.all(1) / comb(len(self), masks.sum(1)) / len(self))
@@ -198,7 +200,7 @@ class TokenParts(TextParts):
     def build(self, neighbours: np.ndarray) -> Any:
         return self._like_the_sample(self._rows(neighbours)[0])
 
-    def ask(self, model: Classifier, neighbours: np.ndarray) -> Tensor:
+    def bind(self, model: Classifier, neighbours: np.ndarray) -> tuple[Classifier, Any]:
         """Move the attention mask, and whatever else has a value per token, along with the tokens."""
         ids, sources = self._rows(neighbours)
 
@@ -208,7 +210,7 @@ class TokenParts(TextParts):
             index = torch.tensor(sources, device=extra.device)
             return extra[0, index].masked_fill(index < 0, 0)
 
-        return replace(model, extras=tuple(map(moved, model.extras)))(self._like_the_sample(ids))
+        return replace(model, extras=tuple(map(moved, model.extras))), self._like_the_sample(ids)
 
     def pool(self, values: np.ndarray) -> np.ndarray:
         largest = np.zeros(len(self))

@@ -12,6 +12,7 @@ from lightning_xai.records.names import check_count
 _CPU_VALUES = 2**20  # input values per batch: about 7 photographs, so that activations stay in the cache
 _GPU_VALUES = 2**23
 _MOST_ROWS, _VALUES_PER_TOKEN = 1024, 512
+_MOST_CPU_IMAGES = 64  # networks for small images keep their full size for longer
 T = TypeVar("T")
 
 
@@ -23,7 +24,8 @@ def choose_batch_size(inputs: Tensor, batch_size: int | None) -> int:
     budget = _CPU_VALUES if inputs.device.type == "cpu" else _GPU_VALUES
     if inputs.ndim == 2 and not inputs.is_floating_point():
         budget //= _VALUES_PER_TOKEN
-    return min(max(budget // max(inputs[0].numel(), 1), 1), _MOST_ROWS)
+    most = _MOST_CPU_IMAGES if inputs.is_cpu and inputs.ndim >= 4 else _MOST_ROWS
+    return min(max(budget // max(inputs[0].numel(), 1), 1), most)
 
 
 def chunks(count: int, size: int) -> Iterator[slice]:

@@ -9,7 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from lightning_xai.model.isolation import untouched
-from lightning_xai.model.outputs import Outputs, as_tasks, class_scores, logits_from_probabilities
+from lightning_xai.model.outputs import (
+    Outputs,
+    as_tasks,
+    class_scores,
+    log_probabilities,
+    logits_from_probabilities,
+    predict,
+)
 from lightning_xai.model.squashing import SquashWatch, are_probabilities
 from lightning_xai.records.names import check_choice
 
@@ -106,6 +113,17 @@ class Classifier:
                 len(inputs), -1
             )
         return logits if self.column is None else logits[:, self.column, None]
+
+    def probabilities(self, inputs: Any) -> Tensor:
+        """Return (N, classes) probabilities. Those that the model gives itself are taken as they are."""
+        if self.outputs == "logits" or self.column is not None:
+            return log_probabilities(self(inputs)).exp()
+        scores = self.scores(inputs)
+        return torch.cat([1 - scores, scores], 1) if scores.shape[1] == 1 else scores
+
+    def predictions(self, inputs: Any) -> Tensor:
+        """Return the predicted classes."""
+        return predict(self(inputs) if self.outputs == "logits" else self.probabilities(inputs))
 
     def rows(self, rows: Any) -> "Classifier":
         """Return the classifier for some rows of the batch that `extras` belong to."""

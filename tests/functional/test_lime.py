@@ -18,6 +18,7 @@ from sklearn.pipeline import make_pipeline
 import lightning_xai as xai
 from lightning_xai.functional import lime
 from lightning_xai.functional.surrogate import Surrogate
+from lightning_xai.maskers.base import Masks
 
 
 def test_the_frog():
@@ -58,13 +59,13 @@ def test_on_the_same_neighbours_the_fit_is_the_reference_packages(ours, theirs, 
     intercept, weights, r2, _ = reference.explain_instance_with_data(
         masks * 1.0, scores[:, None], closeness, 0, 4, theirs
     )
-    fit = Surrogate(masks, closeness, exact=False).fit(scores, 4, ours)
+    fit = Surrogate(Masks(masks, closeness), exact=False).fit(scores, 4, ours)
     assert {part: fit.weights[part] for part in np.flatnonzero(fit.weights)} == pytest.approx(dict(weights))
     assert (fit.intercept, fit.r2) == pytest.approx((intercept, r2))
 
 
 def assert_agrees(found, reference, slack=0.0):
-    """Two independent runs differ by about 1.4 standard errors."""
+    """The reference's own error, which it does not report, is a little larger than ours."""
     expected = torch.tensor([weight for _, weight in sorted(reference)])
     assert expected.abs().max() > 8 * found.errors.max()
     assert ((found.weights[0] - expected).abs() <= 6 * found.errors[0] + slack).all()
@@ -111,13 +112,23 @@ def test_reviews_agree_with_the_reference_package():
     assert_agrees(lime(pipeline.predict_proba, [review], target=1), reference.local_exp[1])
 
 
-def test_standard_errors_are_the_spread_over_seeds():
-    rows = np.random.default_rng(0).normal(size=(500, 5))
-    masker = xai.TabularMasker(rows)
-    runs = [
-        lime(lambda x: x[:, 0] * x[:, 1] + x[:, 2], rows[:1], masker, num_samples=300, seed=s)
-        for s in range(150)
-    ]
+@pytest.mark.parametrize("kind", ["rows", "image", "text"])
+def test_standard_errors_are_the_spread_over_seeds(kind):
+    rows, slopes = np.random.default_rng(0).normal(size=(500, 5)), np.linspace(-1, 2, 12)
+    model, inputs, masker = {
+        "rows": (lambda x: x[:, 0] * x[:, 1] + x[:, 2], rows[:1], xai.TabularMasker(rows)),
+        "image": (
+            lambda x: x[:, 0] @ slopes - 4,
+            np.ones((1, 1, 12)),
+            xai.ImageMasker(np.arange(12)[None], 0),
+        ),
+        "text": (
+            lambda x: np.array([len(text.split()) - 7.0 for text in x]),
+            [" ".join("abcdefghijkl")],
+            None,
+        ),
+    }[kind]
+    runs = [lime(model, inputs, masker, num_samples=300, seed=seed) for seed in range(150)]
     spread = torch.cat([run.weights for run in runs]).std(0)
     assert torch.cat([run.errors for run in runs]).mean(0).tolist() == pytest.approx(spread.tolist(), rel=0.2)
 

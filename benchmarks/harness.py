@@ -1,0 +1,106 @@
+"""Timing our side and a peer's, in turns, and printing a row of the table."""
+
+import logging
+import tempfile
+import threading
+import time
+import warnings
+from dataclasses import dataclass
+
+import psutil
+import torch
+from lightning.pytorch.loggers import TensorBoardLogger
+
+import lightning_xai as xai
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+COLUMNS = ("Work", "Through", "Ours (s)", "Peer", "Peer (s)", "Ratio", "Peak MB, ours / peer", "Agreement")
+HEADER = f"| {' | '.join(COLUMNS)} |\n{'| --- ' * len(COLUMNS)}|"
+
+warnings.simplefilter("ignore")
+for name in ("lightning.pytorch", "lightning.fabric"):
+    logging.getLogger(name).setLevel(logging.ERROR)
+
+
+@dataclass
+class Timing:
+    seconds: float
+    megabytes: float
+    result: object
+
+
+def timed(work):
+    """Return how long it took, and the most memory that the process (or its GPU) held meanwhile."""
+    process, done, peaks = psutil.Process(), threading.Event(), [0]
+
+    def watch():
+        while not done.wait(0.02):
+            peaks.append(process.memory_info().rss)
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    if DEVICE == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+    start = time.perf_counter()
+    try:
+        result = work()
+        if DEVICE == "cuda":
+            torch.cuda.synchronize()
+        seconds = time.perf_counter() - start
+    finally:
+        done.set()
+        watcher.join()
+    peak = torch.cuda.max_memory_allocated() if DEVICE == "cuda" else max(*peaks, process.memory_info().rss)
+    return Timing(seconds, peak / 2**20, result)
+
+
+def race(work, peer, settings, ours, agreement, rounds=2):
+    """Print a row per interface of ours. Each side's time is its best over the rounds.
+
+    Args:
+        work: What is done.
+        peer: The peer's name.
+        settings: The peer's call for each of its settings. Later rounds repeat only the fastest.
+        ours: Our call, by interface.
+        agreement: From our result and the peer's to a few words.
+        rounds: How often to run each side.
+    """
+    mine = {through: [timed(call)] for through, call in ours.items()}
+    tried = {setting: timed(call) for setting, call in settings.items()}
+    best = min(tried, key=lambda setting: tried[setting].seconds)
+    theirs = [tried[best]]
+    for _ in range(rounds - 1):
+        for through, call in ours.items():
+            mine[through].append(timed(call))
+        theirs.append(timed(settings[best]))
+    against = min(timing.seconds for timing in theirs)
+    for through, timings in mine.items():
+        seconds, first = min(timing.seconds for timing in timings), timings[0]
+        cells = (work, through, f"{seconds:.3g}", f"{peer}{f', {best}' * bool(best)}", f"{against:.3g}")
+        memory = f"{first.megabytes:.0f} / {theirs[0].megabytes:.0f}"
+        verdict = agreement(first.result, theirs[0].result)
+        ratio = f"{against / seconds:.{2 if against < 20 * seconds else 0}f}"
+        print(f"| {' | '.join([*cells, ratio, memory, verdict])} |", flush=True)
+
+
+def by_batch_size(call, sizes):
+    return {f"batch {size}": lambda size=size: call(size) for size in sizes}
+
+
+def largest_error(ours, theirs):
+    ours, theirs = (torch.as_tensor(maps).detach().cpu() for maps in (ours, theirs))
+    return f"error {float((ours - theirs).norm() / theirs.norm()):.0e}"
+
+
+def evaluate(model, batches, *callbacks):
+    """Run callbacks as a user would, with TensorBoard's events and the stored run written."""
+    with tempfile.TemporaryDirectory() as folder:
+        options = {"logger": TensorBoardLogger(folder), "enable_progress_bar": False, "accelerator": DEVICE}
+        report = xai.evaluate(model, batches, callbacks, **options)
+    for module in model.modules():
+        module.training = False
+    return report
+
+
+def loader(inputs, labels, size=32):
+    return torch.utils.data.DataLoader(torch.utils.data.TensorDataset(inputs.cpu(), labels.cpu()), size)
