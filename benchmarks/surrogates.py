@@ -72,23 +72,20 @@ def lime_rows_and_texts(data):
     tabular = LimeTabularExplainer(
         table.background, categorical_features=list(table.categories), random_state=0
     )
-    for work, peer, predict, inputs, own, counts in [
-        ("100 Adult rows, 50x50 network", tabular, table.model.predict_proba, rows, masker, (5000,)),
+    for work, peer, predict, inputs, own in [
+        ("100 Adult rows, 50x50 network", tabular, table.model.predict_proba, rows, masker),
         (
             "40 film reviews, TF-IDF",
             LimeTextExplainer(random_state=0),
             model.predict_proba,
             texts,
             xai.TextMasker(words=r"\w+"),
-            (5000, 3000),
         ),
     ]:
         explain = partial(peer.explain_instance, num_features=99)
         theirs = Seeded(lambda _, e=explain, p=predict, x=inputs: [peer_weights(e(one, p), 1) for one in x])
-        ours = {
-            f"function, {n:,} samples": our_weights(predict, inputs, own, 1, num_samples=n) for n in counts
-        }
-        race(f"LIME, {work}", "lime, 5,000 samples", {"": theirs}, ours, agreement)
+        ours = {"function": our_weights(predict, inputs, own, 1)}
+        race(f"LIME, {work}", "lime", {"": theirs}, ours, agreement)
 
 
 def _lime_images(net, title, inputs, labels, size):

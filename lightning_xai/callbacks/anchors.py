@@ -112,6 +112,7 @@ class Anchors(Prober):
                 {
                     **_figures(anchor),
                     "rule": str(anchor),
+                    "rule_coverage": anchor.coverage,
                     "lower_bound": anchor.lower_bound,
                     "conditions": anchor.conditions if anchor.found else None,
                     "card": anchor.card(card_title(current, probe), current.space)
@@ -143,7 +144,8 @@ class Anchors(Prober):
         }
         rows = [
             {"id": str(probe.id), "label": current.class_name(probe.label)}
-            | {name: row[name] for name in ("rule", "precision", "lower_bound", "coverage")}
+            | {name: row[name] for name in ("rule", "precision", "lower_bound")}
+            | {"coverage": row["rule_coverage"]}
             for probe, row in zip(probes, found, strict=True)
         ]
         self._add_changes(report, rows, current)

@@ -19,6 +19,7 @@ from lightning_xai.maskers.rules import Rules
 
 _TOLERANCE, _ROUNDS = 0.15, 4
 _SCREENING_ROUNDS, _MOST_TESTS = 3, 6
+_BACK_OFF = 0.6
 _LARGEST_TEST = 16  # times the smallest
 
 
@@ -88,8 +89,9 @@ class Search:
         self._reserve = min(2 * self._least_test, oracle.left // 2)
         self._pool: list[tuple[np.ndarray, np.ndarray]] = []
         self._failed: set[bytes] = set()
+        self._ceiling = 1.0
         self._nothing = np.zeros((1, len(rules.part)), bool)
-        self._leader = (-1.0, self._nothing[0])  # the rule with the highest lower bound
+        self._leader = (-1.0, self._nothing[0], 0.0)  # the highest lower bound, its rule and its precision
         self._proposal: _Proposal | None = None
 
     def run(self) -> Asking[Tested]:
@@ -98,12 +100,14 @@ class Search:
             tested = yield from self._test(proposal.rule, proposal.precision, proposal.settled)
             if tested.lower_bound >= self._threshold or self._oracle.left < self._least_test:
                 return tested
+            if self._failed:  # rules this wide look better to the search than they are, so it backs off
+                self._ceiling = _BACK_OFF * tested.coverage
             self._failed.add(tested.rule.tobytes())
-        return (yield from self._test(self._leader[1], 1.0, False))
+        return (yield from self._test(self._leader[1], self._leader[2], False))
 
     def _propose(self) -> Asking[_Proposal | None]:
         """Grow rules for as long as any is wider than the widest good one; then try to loosen that one."""
-        self._proposal, rules, self._leader = None, self._nothing, (-1.0, self._leader[1])
+        self._proposal, rules, self._leader = None, self._nothing, (-1.0, *self._leader[1:])
         while len((arms := self._arms(rules)).rules):
             yield from self._top_up(arms, self._rules.step // 2)
             yield from self._screen(arms)
@@ -146,7 +150,8 @@ class Search:
         """Return the distinct rules that are wider than the proposal, with all samples so far counted."""
         rules = rules[list({rule.tobytes(): index for index, rule in enumerate(rules)}.values())]
         coverage, hits, counts = self._rules.tally(rules, self._real)
-        arms = self._wider(_Arms(rules, coverage, hits, counts, counts >= self._least_test))
+        settled = counts >= self._least_test  # the others are judged on repaired rows alone, as their test is
+        arms = self._wider(_Arms(rules, coverage, hits * settled, counts * settled, settled))
         if self._pool and not arms.settled.all():
             self._pool = [(np.vstack([e for e, _ in self._pool]), np.concatenate([a for _, a in self._pool]))]
             arms.add(*self._pool[0])
@@ -172,9 +177,9 @@ class Search:
     def _screen(self, arms: _Arms) -> Asking[None]:
         """Look closer at the rules that may be precise enough, and propose the widest likely one."""
         threshold, more = self._threshold, max(self._rules.step, math.ceil(0.8 / (1 - self._threshold)))
-        untested = np.ones(len(arms.rules), bool)
+        untested = arms.coverage <= self._ceiling
         if self._failed:
-            untested[:] = [rule.tobytes() not in self._failed for rule in arms.rules]
+            untested &= np.array([rule.tobytes() not in self._failed for rule in arms.rules], bool)
         # The test of a settled rule has no more samples than the search had, so it needs a margin.
         level = np.where(arms.settled, -math.log(self._risk), 1.0 + 2 * self._tests)
         for turn in range(_SCREENING_ROUNDS + 1):
@@ -182,13 +187,13 @@ class Search:
             if not (open_ & (arms.hits >= min(self._leader[0], threshold) * arms.counts)).any():
                 return
             low = np.where(open_, kl_lower(arms.hits, arms.counts, level), -1)
+            means = (arms.hits + 0.5) / (arms.counts + 0.5)
             if low.max() > self._leader[0]:
-                self._leader = (low.max(), arms.rules[low.argmax()])
+                self._leader = (low.max(), arms.rules[low.argmax()], means[low.argmax()])
             order = np.lexsort((-low, -arms.coverage))
             for index in order[low[order] >= threshold][:1]:
-                precision = (arms.hits[index] + 0.5) / (arms.counts[index] + 0.5)
                 self._proposal = _Proposal(
-                    arms.rules[index], arms.coverage[index], precision, arms.settled[index]
+                    arms.rules[index], arms.coverage[index], means[index], arms.settled[index]
                 )
             hopeful = (
                 open_ & ~arms.settled & (arms.hits >= threshold * arms.counts) & (arms.coverage > self._floor)
@@ -212,9 +217,8 @@ class Search:
         spread = ndtri(0.9) * math.sqrt(expected * (1 - expected)) - ndtri(risk) * math.sqrt(
             threshold * (1 - threshold)
         )
-        count = math.ceil(
-            min(max((spread / max(expected - threshold, 1e-6)) ** 2, least), _LARGEST_TEST * least)
-        )
+        needed = (spread / (expected - threshold)) ** 2 if expected > threshold else 0
+        count = math.ceil(min(max(needed, least), _LARGEST_TEST * least))
         sizes = (_LARGEST_TEST * least, least) if settled else (count, count)
         neighbours = self._rules.fresh(rule, *sizes, self._generator)
         if (agree := (yield from self._oracle.ask(neighbours))) is None:

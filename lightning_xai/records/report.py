@@ -86,7 +86,7 @@ class Card:
         words: Its text in pieces, each shaded from -1 (against) to 1 (for).
         bars: The strongest parts.
         classes: The most probable classes.
-        lines: Sentences, such as a rule.
+        lines: A rule, its figures, and then examples.
     """
 
     title: str

@@ -19,7 +19,9 @@ def _write(canvas: Image.Image, text: str, x: int, y: int, room: int, right: boo
     canvas.paste(_INK, (x + right * (room - mask.width), y), mask)
 
 
-def _flow(canvas: Image.Image, pieces: Sequence[tuple[str, float]], top: int) -> int:
+def _flow(
+    canvas: Image.Image, pieces: Sequence[tuple[str, float]], top: int, ink: tuple[int, int, int] = _INK
+) -> int:
     """Set shaded pieces of text as a paragraph, and return where it ends."""
     x, y = _GAP, top
     for text, shade in pieces:
@@ -35,7 +37,7 @@ def _flow(canvas: Image.Image, pieces: Sequence[tuple[str, float]], top: int) ->
                 return y + _LINE
             tint = tuple(round(255 - 0.55 * abs(shade) * (255 - c)) for c in (FOR if shade > 0 else AGAINST))
             canvas.paste(tint, (x, y, x + mask.width, y + mask.height))
-            canvas.paste(_INK, (x, y), mask)
+            canvas.paste(ink, (x, y), mask)
             x += mask.width
     return y + _LINE if pieces else top
 
@@ -60,8 +62,8 @@ def _draw_card(card: Card) -> Image.Image:
     canvas.paste((232, 232, 232), (0, 0, _WIDTH, _LINE))
     _write(canvas, card.title, _GAP, 0, _WIDTH - 2 * _GAP)
     top = _flow(canvas, card.words, _LINE + 4)
-    for line in card.lines:
-        top = _flow(canvas, [(line, 0)], top)
+    for index, line in enumerate(card.lines):
+        top = _flow(canvas, [(line, 0)], top, NEUTRAL if index > 1 else _INK)
     x, bottom = _GAP, top
     for caption, pixels in card.pictures:
         canvas.paste(Image.fromarray(pixels), (x, top))

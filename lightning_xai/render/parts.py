@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 
 import numpy as np
+from PIL import Image
+from scipy.ndimage import distance_transform_edt
 from skimage.segmentation import find_boundaries
 from torch import Tensor
 
@@ -14,6 +16,7 @@ from lightning_xai.model.outputs import log_probabilities
 from lightning_xai.model.pixels import PixelSpace
 from lightning_xai.records.columns import to_numpy
 from lightning_xai.records.report import Bar, Card
+from lightning_xai.render.fonts import lettering
 from lightning_xai.render.pictures import AGAINST, FOR, picture, stretch_labels
 
 _SIDE, _MOST_BARS, _MOST_CLASSES = 168, 6, 3
@@ -65,7 +68,15 @@ def weights_card(
             opacity = 0.55 * abs(weights[index] / weights[shown[0]])
             painted[inside] = (1 - opacity) * base[inside] + opacity * colour
             painted[find_boundaries(inside, mode="inner")] = colour
-        pictures = [("", painted.round().astype(np.uint8))]
+        image = Image.fromarray(painted.round().astype(np.uint8))
+        for index in (index for index in shown if (labels == index).any()):
+            depth, number = (
+                distance_transform_edt(np.pad(labels == index, 1)),
+                lettering(str(index), 13, _SIDE),
+            )
+            y, x = divmod(int(depth.argmax()), depth.shape[1])
+            image.paste("white", (x - number.width // 2, y - number.height // 2), number)
+        pictures = [("", np.asarray(image))]
     bars = [
         Bar(parts.names[i], float(weights[i]), 0.0 if errors is None else float(errors[i])) for i in shown
     ]

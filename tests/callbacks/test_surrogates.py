@@ -55,8 +55,7 @@ def test_token_ids_keep_their_attention_mask(own_step):
     )
     callbacks = xai.Recorder(masker=masker), xai.LIME(), xai.Occlusion(), xai.Saliency(), xai.Anchors()
     report = evaluate(Wrapped(model) if own_step else model, [batch], *callbacks)
-    ids = report.ledgers["val"]["id"].to_pylist()
-    rows = [ids.index(key) for key in report.arrays["lime/val/ids"]]
+    rows = report.arrays["lime/val/ids"].astype(int)
     for name in ("lime", "occlusion"):
         expected = getattr(F, name)(model, TEXTS, masker=masker, target=labels).weights[rows]
         assert report.arrays[f"{name}/val/maps"] == pytest.approx(expected.numpy(), abs=1e-4)

@@ -6,8 +6,10 @@ from kit import QUARTERS, Frog, Spy, sentiment
 from scipy.optimize import brentq
 from scipy.special import rel_entr
 from sklearn.compose import make_column_transformer
+from sklearn.datasets import load_breast_cancer
+from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import OneHotEncoder
+from sklearn.preprocessing import OneHotEncoder, scale
 from sklearn.tree import DecisionTreeClassifier
 
 import lightning_xai as xai
@@ -162,3 +164,11 @@ def test_kl_lucb_finds_the_best_arms_and_spends_least_on_the_worst():
         hits[arms] += random.binomial(10, means[arms])
         counts[arms] += 10
     assert set(ranked(hits, counts)[:2]) == {1, 3} and counts.argmin() == 0
+
+
+def test_a_small_background_does_not_hide_an_anchor_that_exists():
+    data = load_breast_cancer()
+    rows = scale(data.data[:, 20:])
+    model = LogisticRegression(C=0.1).fit(rows, data.target)
+    clear = rows[np.abs(model.decision_function(rows)) > 3][:30]
+    assert np.mean([a.found for a in anchors(model.predict_proba, clear, xai.TabularMasker(rows))]) > 0.9

@@ -35,6 +35,8 @@ class Order:
             # Lightning shards any other sampler by wrapping it.
             sampler = getattr(sampler.dataset, "_sampler", range(self._size))
         indices = range(len(sampler)) if type(sampler) is SequentialSampler else sampler
+        # A dataset of ready batches has no index per sample, so its samples are counted.
+        self._counted = ranks == 1 and batches is None and type(sampler) is SequentialSampler
         fixed &= type(batches) is BatchSampler and getattr(loader, "in_order", True)
         self._indices = np.asarray(indices) if fixed and isinstance(indices, list | tuple | range) else None
         if self._indices is not None and np.unique(self._indices).size < len(self._indices):
@@ -43,7 +45,7 @@ class Order:
     @property
     def fixed(self) -> bool:
         """Whether ids are dataset indices."""
-        return self._indices is not None
+        return self._counted or self._indices is not None
 
     def advance(self, count: int) -> tuple[np.ndarray, np.ndarray]:
         """Return the next samples' positions in the whole pass, and which of them are not padding."""
@@ -53,6 +55,8 @@ class Order:
 
     def ids(self, positions: np.ndarray, inputs: Any, labels: Tensor) -> pa.Array:
         """Return the ids of samples that are not padding."""
+        if self._counted:
+            return pa.array(positions)
         if self._indices is None:
             keys = scramble(scramble(_fingerprints(inputs)) + to_numpy(labels).astype(np.uint64))
             return pa.array([f"{key:016x}" for key in keys.tolist()])
