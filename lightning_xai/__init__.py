@@ -20,8 +20,9 @@ if TYPE_CHECKING:
 
 _EXPORTS = {
     "callbacks": (
-        "Anchors FGSM Gate GateFailed GradCAM Interventions LIME Occlusion PairedErrors Recorder Saliency "
-        "PGD SliceMetrics evaluate"
+        "Anchors Calibration FGSM Findings Gate GateFailed GradCAM IntegratedGradients Interventions LIME "
+        "MapQuality Occlusion PairedErrors PGD Recorder Saliency ShortcutScan SliceFinder SliceMetrics "
+        "SmoothGrad SuspectLabels default_callbacks evaluate"
     ),
     "functional.conditions": "Blur Brightness Contrast Cover JPEG Noise ReplaceBackground Shift",
     "functional.anchors": "Anchor",

@@ -110,6 +110,11 @@ OBSERVERS = [
     if isinstance(kind := getattr(xai, name), type) and issubclass(kind, Observer)
 ]
 _ARGUMENTS = {
+    "IntegratedGradients": {"steps": 3},
+    "SmoothGrad": {"num_samples": 2},
+    "ShortcutScan": {"window": 2, "stride": 2, "count": 12, "peaks": True},
+    "MapQuality": {"methods": ["saliency"]},
+    "PGD": {"steps": 2, "epsilons": [0.01]},
     "Interventions": {"conditions": {"noise": xai.Noise(0.2), "dark": xai.Brightness(0.5)}},
     "LIME": {"masker": xai.ImageMasker("grid", 0, count=4)},
     "Anchors": {"masker": xai.ImageMasker("grid", 0, count=4)},

@@ -105,7 +105,6 @@ class Anchors(Prober):
 
     def finish(self, current: Pass) -> None:
         super().finish(current)
-        shown = {probe.id for probe in current.probes[:SHOWN_CARDS]}
 
         def explain(model: Classifier, inputs: Any, probes: list[Sample]) -> list[dict[str, Any]]:
             return [
@@ -115,9 +114,7 @@ class Anchors(Prober):
                     "rule_coverage": anchor.coverage,
                     "lower_bound": anchor.lower_bound,
                     "conditions": anchor.conditions if anchor.found else None,
-                    "card": anchor.card(card_title(current, probe), current.space)
-                    if probe.id in shown
-                    else None,
+                    "card": anchor.card(card_title(current, probe), current.space),
                 }
                 for probe, anchor in zip(probes, self._anchors(model, inputs, current), strict=True)
             ]
@@ -148,12 +145,13 @@ class Anchors(Prober):
             | {"coverage": row["rule_coverage"]}
             for probe, row in zip(probes, found, strict=True)
         ]
+        report.evidence = {f"cards/{probe.id}": row["card"] for probe, row in zip(probes, found, strict=True)}
         self._add_changes(report, rows, current)
         caption = f"Each probe's anchor at a precision of {self.options['threshold']:g}."
         report.tables["rules"] = Table(caption, pa.Table.from_pylist(rows))
         note = "While the rule is met, the prediction holds, whatever the rest is."
         report.figures["cards"] = Deck(
-            f"Anchors, epoch {current.epoch}", note, [r["card"] for r in found if r["card"]]
+            f"Anchors, epoch {current.epoch}", note, [row["card"] for row in found[:SHOWN_CARDS]]
         )
         return report
 

@@ -82,10 +82,12 @@ class Observer(XAICallback):
     Attributes:
         calls_model: Whether it needs `Batch.model` or `Pass.model`.
         uses_probes: Whether it needs `Pass.probes`.
+        optional: Whether to leave it out, and not to raise, if it cannot work on this model or data.
     """
 
     calls_model = False
     uses_probes = False
+    optional = False
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         from lightning_xai.callbacks.recorder import install_recorder
@@ -163,10 +165,3 @@ def observers_of(trainer: Trainer) -> list[Observer]:
     """Return the Trainer's observers, in an order that does not depend on the user's."""
     found = [callback for callback in trainer.callbacks if isinstance(callback, Observer)]  # type: ignore[attr-defined]
     return sorted(found, key=lambda observer: (observer.uses_probes, observer.calls_model, observer.name))
-
-
-def evenly_spaced(entries: list[Any], most: int) -> list[Any]:
-    """Return at most `most` entries, the first and the last among them."""
-    if len(entries) <= most:
-        return entries
-    return [entries[round(index * (len(entries) - 1) / (most - 1))] for index in range(most)]

@@ -12,7 +12,6 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from lightning_xai.callbacks.base import evenly_spaced
 from lightning_xai.callbacks.engine.passes import Pass
 from lightning_xai.callbacks.engine.samples import Sample
 from lightning_xai.callbacks.filmstrips import MOST_FRAMES, MOST_ROWS, filmstrip
@@ -29,7 +28,7 @@ from lightning_xai.records import ledger
 from lightning_xai.records.columns import to_numpy
 from lightning_xai.records.names import check_count, escape
 from lightning_xai.records.report import Deck, Report, Table
-from lightning_xai.records.run import load_pass
+from lightning_xai.records.run import evenly_spaced, load_pass
 
 
 class Explainer(Prober):
@@ -117,7 +116,7 @@ class Explainer(Prober):
                         else values,
                         strongest=", ".join(f"{name} ({weight:+.3f})" for name, weight in result.top(row, 5)),
                         card=result.card(row, card_title(current, probe), current.space)
-                        if probe.id in shown
+                        if probe.id in shown or not current.has_pictures
                         else None,
                     )
                 explained.append(one)
@@ -144,7 +143,8 @@ class Explainer(Prober):
         if pinned and (frame := frames.get(pinned["location"])):
             self._add_drift(report, frame, now, "_pinned", moves if frame is previous else None)
         report.tables["probes"] = self._probe_table(current, now, moves or {})
-        if cards := [probe.card for probe in now.probes.values() if probe.card]:
+        report.evidence |= {f"cards/{key}": probe.card for key, probe in now.probes.items() if probe.card}
+        if cards := [probe.card for probe in now.probes.values() if probe.card][:SHOWN_CARDS]:
             note = "Red speaks for the class, blue against." if self.signed else "Longer matters more."
             report.figures["cards"] = Deck(f"{self.title(current)}, epoch {current.epoch}", note, cards)
         if current.has_pictures:

@@ -1,6 +1,5 @@
 """The FGSM callback."""
 
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -8,21 +7,23 @@ import numpy as np
 import pyarrow as pa
 from lightning.pytorch import Trainer
 
-from lightning_xai.callbacks.base import Observer
+from lightning_xai.callbacks.auditing import AUDIT_SCALARS, smallest_epsilons, trusted
 from lightning_xai.callbacks.engine.passes import Pass
 from lightning_xai.callbacks.engine.samples import Batch, Sample
 from lightning_xai.callbacks.galleries import identity_lines, said
+from lightning_xai.callbacks.probing import Prober, labels_and_regions
 from lightning_xai.callbacks.recorder import recorder_of
 from lightning_xai.callbacks.slice_metrics import shared_slicer, slice_report
 from lightning_xai.callbacks.slices import SliceBy, Slicer
 from lightning_xai.functional.attack import DEFAULT_EPSILONS, Attack, Norm, check_epsilons
+from lightning_xai.functional.audit import smallest_epsilon
 from lightning_xai.functional.fgsm import fgsm
 from lightning_xai.functional.intervals import rate, rates
 from lightning_xai.functional.slice_metrics import slice_table
-from lightning_xai.functional.slicing import group_codes
+from lightning_xai.model.classifier import Classifier
 from lightning_xai.model.pixels import PixelSpace
 from lightning_xai.records import ledger
-from lightning_xai.records.columns import to_numpy
+from lightning_xai.records.columns import group_codes, to_numpy
 from lightning_xai.records.names import check_count
 from lightning_xai.records.report import Curves, Report, Sheet, Table, Tile
 from lightning_xai.render.pictures import picture
@@ -42,7 +43,7 @@ def _title(epsilon: float) -> str:
     )
 
 
-class FGSM(Observer):
+class FGSM(Prober):
     """Robust accuracy under the fast gradient sign method, at several budgets from one gradient.
 
     Costs a forward and a backward pass per sample, and a forward per epsilon.
@@ -51,13 +52,13 @@ class FGSM(Observer):
         epsilons: L-infinity budgets in pixel units, given the Recorder's `normalize` and `bounds`.
         by: Slices, as in `SliceMetrics`. By default that callback's, or else the classes.
         examples: How many adversarial inputs to store exactly, per epsilon.
+        audit_queries: As in `functional.fgsm`. None switches the audit and the probes' smallest epsilons off.
         batch_size: Samples per call of the model; by default chosen for the device.
         every_n_epochs: As for every callback.
         name: As for every callback.
     """
 
     default_name = "fgsm"
-    calls_model = True
     method = "FGSM"
     norm: Norm = "inf"
 
@@ -67,16 +68,18 @@ class FGSM(Observer):
         *,
         by: SliceBy | None = None,
         examples: int = 4,
+        audit_queries: int | None = 100,
         batch_size: int | None = None,
         every_n_epochs: int = 1,
         name: str | None = None,
     ) -> None:
-        super().__init__(every_n_epochs, name)
+        super().__init__("probes", every_n_epochs, name)
         check_count("examples", examples, 0)
         self.epsilons = sorted(set(check_epsilons(epsilons, PixelSpace.of(None, None))))
         if len(set(map(_key, self.epsilons))) < len(self.epsilons):
             raise ValueError(f"`epsilons` must differ within their first four digits, got {self.epsilons}.")
-        self.examples, self.batch_size = examples, batch_size
+        self.examples, self.audit_queries, self.batch_size = examples, audit_queries, batch_size
+        self.uses_probes = audit_queries is not None
         self._slicer = None if by is None else Slicer(by)
 
     def check(self, trainer: Trainer) -> None:
@@ -88,17 +91,26 @@ class FGSM(Observer):
 
     def scalar_names(self, trainer: Trainer) -> list[str]:
         keys = [*map(_key, self.epsilons), *shared_slicer(trainer, self._slicer).key_patterns()]
-        overall = ["accuracy", "accuracy_drop", "no_gradient_rate", "worst_accuracy", "worst_gap"]
+        overall = ["accuracy", "accuracy_drop", "worst_accuracy", "worst_gap", *AUDIT_SCALARS]
         return [*overall, *(f"{key}/accuracy" for key in keys)]
 
     def attack(self, batch: Batch, current: Pass, **shared: Any) -> Attack:
         """Attack a batch."""
         return fgsm(batch.model, batch.inputs, batch.labels, self.epsilons, **shared)
 
-    def measure(self, batch: Batch, current: Pass) -> Mapping[str, Any]:
+    def _shared(self, current: Pass) -> dict[str, Any]:
         space = current.space
-        units = {"bounds": (space.low, space.high), "normalize": (space.mean, space.std)}
-        attack = self.attack(batch, current, batch_size=self.batch_size, **units)
+        return {
+            "bounds": (space.low, space.high),
+            "normalize": (space.mean, space.std),
+            "batch_size": self.batch_size,
+        }
+
+    def measure(self, batch: Batch, current: Pass) -> Mapping[str, Any]:
+        queries = self.audit_queries and (0 if current.rehearsal else self.audit_queries)
+        attack = self.attack(
+            batch, current, audit_queries=queries, seed=current.recorder.seed, **self._shared(current)
+        )
         # "Right before the attack" is what validation saw, even where rounding makes a second forward differ.
         correct = (
             np.where(np.array(self.epsilons)[:, None] > 0, to_numpy(attack.correct), True) & ~batch.wrong
@@ -109,29 +121,37 @@ class FGSM(Observer):
             notes=lambda row: (attack.adversarial([row])[:, 0].cpu(), attack.predictions[:, row].tolist()),
         )
         columns = {f"{_key(e)}/correct": flags for e, flags in zip(self.epsilons, correct, strict=True)}
+        if attack.audit is not None:
+            columns |= {"misleading": attack.audit.misleading, "black_box": attack.audit.broken}
         return {**columns, "no_gradient": attack.no_gradient}
+
+    def finish(self, current: Pass) -> None:
+        def shortest(model: Classifier, inputs: Any, probes: list[Sample]) -> list[float]:
+            labels = labels_and_regions(probes)[0]
+            return smallest_epsilon(model, inputs, labels, norm=self.norm, **self._shared(current)).tolist()
+
+        if self.uses_probes:
+            super().finish(current)
+            current.notes[self.name] = self.share(current.probes, shortest, current)
 
     def report(self, current: Pass) -> Report:
         rows = current.ledger
         groups, clean = group_codes(ledger.groups(rows), len(rows)), ledger.correct(rows)
         correct = {e: ledger.values(rows, f"{self.name}/{_key(e)}/correct") for e in self.epsilons}
+        correct, report = trusted(self.name, correct, current)
+        for epsilon, flags in correct.items():
+            name = f"{self.name}/{_key(epsilon)}/correct"
+            current.ledger = current.ledger.set_column(rows.column_names.index(name), name, pa.array(flags))
         hardest = correct[self.epsilons[-1]]
-        report = self._by_slice(current, correct, groups)
+        report.include(self._by_slice(current, correct, groups))
+        if self.uses_probes:
+            report.include(smallest_epsilons(current.notes[self.name], current))
         curve = {e: rate(flags, groups) for e, flags in ({0.0: clean} | correct).items()}
-        unattacked = float(ledger.values(rows, f"{self.name}/no_gradient").mean())
         report.scalars |= {f"{_key(e)}/accuracy": curve[e][0] for e in self.epsilons}
         report.scalars |= {
             "accuracy": float(hardest.mean()),
             "accuracy_drop": float(clean.sum() - hardest.sum()) / len(rows),
-            "no_gradient_rate": unattacked,
         }
-        if unattacked and not current.rehearsal:
-            warnings.warn(
-                f"{self.name}: {unattacked:.1%} of the samples have no gradient, so they were not attacked "
-                "and count as not robust. Look for rounding, thresholds or dead units in the model.",
-                RuntimeWarning,
-                stacklevel=1,
-            )
         names = ("epsilon", "accuracy", "accuracy_low", "accuracy_high")
         lines = [dict(zip(names, (_title(e), *estimate), strict=True)) for e, estimate in curve.items()]
         caption = (
@@ -197,7 +217,7 @@ class FGSM(Observer):
                 change = Tile(picture(adversarial[-1] - sample.inputs, PixelSpace.of(None, None)))
                 rows.append([Tile(None, identity_lines(current, sample)), *tiles, change])
         if rows:
-            report.figures["examples"] = Sheet(
+            report.figures["examples"] = report.evidence["examples"] = Sheet(
                 f"Adversarial examples, epoch {current.epoch}",
                 "Random samples, first of those that the largest epsilon breaks.",
                 rows,

@@ -9,7 +9,8 @@ from lightning_xai.callbacks.frames import Frame
 from lightning_xai.callbacks.galleries import identity_lines, said
 from lightning_xai.functional.drift import is_empty
 from lightning_xai.records.report import Sheet, Tile
-from lightning_xai.render.pictures import outlined, overlay, picture
+from lightning_xai.render.heat import overlay
+from lightning_xai.render.pictures import outlined, picture
 
 MOST_ROWS, MOST_FRAMES = 4, 5
 

@@ -15,8 +15,8 @@ from lightning_xai.callbacks.engine.stages import find_stages
 from lightning_xai.callbacks.metric_sources import OurScalar, UsersScalar, Value, find_source
 from lightning_xai.callbacks.recorder import Recorder, install_recorder, recorder_of
 from lightning_xai.callbacks.verdicts import Verdict, raise_if_broken, show_verdicts, write_verdicts
-from lightning_xai.functional.judge import Limits, judge
-from lightning_xai.records.names import check_choice, check_count, suggest
+from lightning_xai.records.judge import Limits, judge
+from lightning_xai.records.names import check_choice, check_count
 from lightning_xai.records.run import Run, load_run
 
 
@@ -127,11 +127,7 @@ class Gate(XAICallback):
         if self.baseline is None:
             return None
         run = self.baseline if isinstance(self.baseline, Run) else load_run(self.baseline)
-        for stored in reversed(run.passes):
-            if self.metric in stored.scalars:
-                return stored.scalars[self.metric]
-        known = {name for stored in run.passes for name in stored.scalars}
-        raise ValueError(f"The baseline run has no scalar {self.metric!r}. {suggest(self.metric, known)}")
+        return run.having(self.metric).scalars[self.metric]
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if isinstance(self._source, OurScalar) and (recorder := recorder_of(trainer)):

@@ -9,7 +9,7 @@ import pyarrow as pa
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from lightning_xai.callbacks.base import Observer, evenly_spaced
+from lightning_xai.callbacks.base import Observer
 from lightning_xai.callbacks.engine.passes import Pass
 from lightning_xai.callbacks.engine.samples import Batch
 from lightning_xai.callbacks.galleries import identity_lines, said
@@ -17,14 +17,14 @@ from lightning_xai.callbacks.references import Reference, ReferenceSource
 from lightning_xai.functional.intervals import rate
 from lightning_xai.functional.interventions import Effect, Outcome, check_conditions, check_pixels
 from lightning_xai.functional.perturbing import Condition, Samples, perturb
-from lightning_xai.functional.slicing import group_codes
 from lightning_xai.model.batching import choose_batch_size, chunks, logits_in_batches
 from lightning_xai.model.outputs import predict
 from lightning_xai.model.tuning import tuned
 from lightning_xai.records import ledger
+from lightning_xai.records.columns import group_codes
 from lightning_xai.records.names import escape
 from lightning_xai.records.report import Matrix, Report, Sheet, Table, Tile
-from lightning_xai.records.run import load_pass
+from lightning_xai.records.run import evenly_spaced, load_pass
 from lightning_xai.render.pictures import picture
 
 _FIGURES = ("accuracy", "accuracy_drop", "flip_rate", "score_change")
@@ -200,7 +200,8 @@ class Interventions(Observer):
                     said(current, picture(x, current.space, sample.inputs), sample.label, p) for x, p in views
                 ]
                 rows.append([Tile(None, identity_lines(current, sample)), *tiles])
-            report.figures[f"examples_{number + 1}" if number else "examples"] = Sheet(
+            name = f"examples_{number + 1}" if number else "examples"
+            report.figures[name] = report.evidence[name] = Sheet(
                 f"Before and after, epoch {current.epoch}",
                 "Random samples. Check that each label still holds.",
                 rows,

@@ -16,11 +16,10 @@ from lightning_xai.callbacks.galleries import GALLERY_SIZE, gallery
 from lightning_xai.callbacks.references import Reference, ReferenceSource
 from lightning_xai.callbacks.slice_metrics import shared_slicer
 from lightning_xai.callbacks.slices import SliceBy, Slicer
-from lightning_xai.functional.paired_errors import PairedTable, paired_errors
-from lightning_xai.functional.slicing import group_codes
 from lightning_xai.model.outputs import predict
 from lightning_xai.records import ledger
-from lightning_xai.records.columns import id_keys, to_numpy
+from lightning_xai.records.columns import group_codes, id_keys, to_numpy
+from lightning_xai.records.pairing import PairedTable, paired_errors
 from lightning_xai.records.report import Report, Table
 from lightning_xai.records.run import StoredPass
 

@@ -23,6 +23,7 @@ class PGD(FGSM):
         restarts: As in `functional.pgd`.
         by: As in `FGSM`.
         examples: As in `FGSM`.
+        audit_queries: As in `FGSM`.
         batch_size: As in `FGSM`.
         every_n_epochs: As for every callback.
         name: As for every callback.
@@ -41,6 +42,7 @@ class PGD(FGSM):
         restarts: int = 1,
         by: SliceBy | None = None,
         examples: int = 4,
+        audit_queries: int | None = 100,
         batch_size: int | None = None,
         every_n_epochs: int = 1,
         name: str | None = None,
@@ -49,6 +51,7 @@ class PGD(FGSM):
             epsilons,
             by=by,
             examples=examples,
+            audit_queries=audit_queries,
             batch_size=batch_size,
             every_n_epochs=every_n_epochs,
             name=name,
@@ -70,7 +73,6 @@ class PGD(FGSM):
             batch.inputs,
             batch.labels,
             self.epsilons,
-            seed=current.recorder.seed,
             **options,
             **shared,
         )

@@ -15,12 +15,13 @@ from lightning_xai.callbacks.engine.reading import BatchReader, Selector, name_a
 from lightning_xai.callbacks.engine.samples import Batch
 from lightning_xai.callbacks.engine.stages import follow_labels
 from lightning_xai.callbacks.galleries import GALLERY_SIZE, gallery
+from lightning_xai.functional.intervals import rate
 from lightning_xai.maskers.base import Masker
 from lightning_xai.model.outputs import NO_PREDICTION, Outputs
 from lightning_xai.model.pixels import PixelSpace
 from lightning_xai.model.routes import Forward
 from lightning_xai.records import ledger
-from lightning_xai.records.columns import as_column, positions_in
+from lightning_xai.records.columns import as_column, group_codes, positions_in
 from lightning_xai.records.metadata import Metadata
 from lightning_xai.records.names import check_choice, check_count
 from lightning_xai.records.report import Report
@@ -54,6 +55,7 @@ class Recorder(Observer):
         masker: Names the parts of a sample for LIME, Anchors and, on texts and rows, Occlusion and Saliency.
         probes: How many samples the explainers follow (seeded, stratified by label), or their ids.
         seed: Picks the probes and the galleries, and seeds random conditions.
+        previews: Of how many more errors per pass to store a small picture or the text, for the dashboard.
         keep: Delete this run's stored passes but for the last so many of each stage, and those that a
             callback still compares with. By default all stay.
         every_n_epochs: How often to show the galleries. A pass is recorded whenever any callback is due.
@@ -82,6 +84,7 @@ class Recorder(Observer):
         masker: Masker | None = None,
         probes: int | Sequence[int | str] = 32,
         seed: int = 0,
+        previews: int = 200,
         keep: int | None = None,
         every_n_epochs: int = 1,
         name: str | None = None,
@@ -94,7 +97,8 @@ class Recorder(Observer):
         self._probe_count: Any = probes if self._probe_ids is None else len(self._probe_ids)
         check_count("probes", self._probe_count)
         check_count("keep", 1 if keep is None else keep)
-        self.keep, self.masker = keep, masker
+        check_count("previews", previews, 0)
+        self.keep, self.masker, self.previews = keep, masker, previews
         key = metadata_id or (ids if isinstance(ids, str) else "id")
         self.metadata = None if metadata is None else Metadata(metadata, key)
         joined = self.metadata.names if self.metadata else []
@@ -137,6 +141,9 @@ class Recorder(Observer):
         keeper.offer(batch, where=None if chosen is None else chosen >= 0, priority=chosen)
 
     def measure(self, batch: Batch, current: Pass) -> Mapping[str, Any]:
+        if not self.is_due(current.trainer):
+            return {}
+
         def keeper(name: str) -> Any:
             return current.keeper(f"{self.name}/{name}", GALLERY_SIZE)
 
@@ -156,7 +163,12 @@ class Recorder(Observer):
                 "nan_rate": float(np.mean(ledger.values(current.ledger, "prediction") == NO_PREDICTION)),
             }
         )
-        report.findings["accuracy"] = f"Accuracy is {report.scalars['accuracy']:.1%} on {count:,} samples."
+        accuracy, low, high = rate(right, group_codes(ledger.groups(current.ledger), count))
+        report.findings["accuracy"] = (
+            f"Accuracy is {accuracy:.1%} on {count:,} samples ({low:.1%} to {high:.1%})."
+        )
+        if not self.is_due(current.trainer):
+            return report
         for name, title, rule in (
             ("confident_errors", "Most confident errors", f"The highest confidence among {errors} errors."),
             ("random_wrong", "Random errors", f"Drawn with seed {self.seed} from {errors} errors."),
@@ -203,7 +215,11 @@ class Recorder(Observer):
             raise ValueError(f"Two callbacks are named {name!r}, and would log over each other. Set `name=`.")
         for observer in observers:
             observer.check(trainer)
-        callers = [type(observer).__name__ for observer in observers if observer.calls_model]
+        callers = [
+            type(observer).__name__
+            for observer in observers
+            if observer.calls_model and not observer.optional
+        ]
         callers += ["Recorder(forward=...)"] * (self.forward is not None)
         if callers and is_sharded(trainer):
             raise ValueError(

@@ -11,7 +11,6 @@ import torch
 from fsspec.core import url_to_fs
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
-from torch.func import functional_call
 
 from lightning_xai.callbacks.engine.passes import Pass
 from lightning_xai.callbacks.engine.ranks import on_first_rank
@@ -19,20 +18,10 @@ from lightning_xai.callbacks.engine.samples import Batch
 from lightning_xai.model.batching import logits_in_batches
 from lightning_xai.model.classifier import Classifier
 from lightning_xai.model.routes import Route, direct, takes_module
+from lightning_xai.model.swapping import with_weights
 from lightning_xai.records.run import Run, load_run
 
 ReferenceSource = str | os.PathLike[str] | nn.Module | Run
-
-
-class _Caller(nn.Module):
-    """Lets `functional_call` put other weights under any function of a module."""
-
-    def __init__(self, model: Classifier) -> None:
-        super().__init__()
-        self.module, self._call = model.module, model.call
-
-    def forward(self, *args: Any) -> Any:
-        return self._call(*args)
 
 
 class Reference:
@@ -128,8 +117,7 @@ class Reference:
         assert own.module is not None and self._weights is not None
         if self._placed is None:
             self._placed = self._fit(self._weights, own.module.state_dict())
-        call = partial(functional_call, _Caller(own), self._placed, tie_weights=False)
-        return replace(own, call=lambda *args: call(args), outputs="logits", memo={})
+        return replace(with_weights(own, self._placed), outputs="logits")
 
     def _fit(self, weights: dict[str, Tensor], own: dict[str, Tensor]) -> dict[str, Tensor]:
         """Match a checkpoint to the model. `evaluate` gets a bare network, saved inside a LightningModule."""
@@ -151,6 +139,4 @@ class Reference:
                 f"Load it into its own class, and pass that model as `{self._argument}`."
             )
         with torch.inference_mode(False):
-            return {
-                f"module.{name}": weights[fitting[0] + plain[name]].to(own[name], copy=True) for name in plain
-            }
+            return {name: weights[fitting[0] + plain[name]].to(own[name], copy=True) for name in plain}

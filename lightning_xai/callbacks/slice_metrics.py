@@ -77,10 +77,15 @@ class SliceMetrics(Observer):
     def report(self, current: Pass) -> Report:
         rows = current.ledger
         predictions, labels = ledger.values(rows, "prediction"), ledger.values(rows, "label")
+        partitions = self.slicer.partitions(current)
+        for one in partitions:
+            keys = pa.DictionaryArray.from_arrays(one.codes.astype(np.int32), one.keys)
+            column = f"{self.name}/by/{'&'.join(map(escape, one.attributes))}"
+            current.ledger = current.ledger.append_column(column, keys)
         table = slice_metrics(
             predictions,
             labels,
-            self.slicer.partitions(current),
+            partitions,
             groups=ledger.groups(rows),
             metrics=self.metrics,
             probabilities=ledger.values(rows, f"{self.name}/probabilities") if self.metrics else None,
@@ -121,7 +126,7 @@ def slice_report(table: pa.Table, figures: Iterable[str], overall: float) -> Rep
             f"Worst slice: {worst['slice']}, with accuracy {lowest:.3f} on {worst['count']} samples, "
             f"against {overall:.3f} overall. Small slices are marked, and come last."
         )
-    ordered = table.sort_by([("small", "ascending"), ("accuracy", "ascending")]).drop_columns("key")
+    ordered = table.sort_by([("small", "ascending"), ("accuracy", "ascending")])
     return Report(scalars, tables={"table": Table(caption, ordered)})
 
 

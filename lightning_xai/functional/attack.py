@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -30,6 +31,19 @@ DEFAULT_EPSILONS = (1 / 255, 2 / 255, 4 / 255, 8 / 255)
 
 
 @dataclass(frozen=True)
+class Audit:
+    """Each (N,).
+
+    Attributes:
+        misleading: Along the gradient, the loss never changed as it says, within a factor of 10.
+        broken: For such a sample, random noise or a search without gradients changed the prediction.
+    """
+
+    misleading: Tensor
+    broken: Tensor
+
+
+@dataclass(frozen=True)
 class Attack:
     """What an attack did to each sample.
 
@@ -40,6 +54,8 @@ class Attack:
         predictions: (epsilons, N): the predictions on the adversarial inputs.
         clean_correct: (N,): right before the attack.
         no_gradient: (N,): the gradient was all zero or not finite.
+        audit: With `audit_queries`, which of the samples that hold have misleading gradients. One that the
+            search then broke is False in `correct` at the largest epsilon, though `predictions` is right.
     """
 
     epsilons: tuple[float, ...]
@@ -47,6 +63,7 @@ class Attack:
     predictions: Tensor
     clean_correct: Tensor
     no_gradient: Tensor
+    audit: Audit | None
     _adversarial: Callable[[slice | Sequence[int]], Tensor] = field(repr=False)
 
     @property
@@ -82,6 +99,8 @@ class Target:
         labels: Their classes.
         clean: The predictions on them.
         direction: The step of length 1 that raises the loss most, in pixel units.
+        loss: The loss of the clean inputs.
+        slope: How fast the gradient says that it rises in that direction.
     """
 
     def __init__(
@@ -106,35 +125,37 @@ class Target:
         self._model = tuned(model, self.inputs, len(batch) * (2 + len(budgets)))
         self._size = choose_batch_size(batch, batch_size)
         self.everyone = torch.arange(len(batch), device=batch.device)
-        self.clean, self.direction = self.climb(self.everyone, self.inputs)
+        self.clean, self.direction, self.loss, self.slope = self.climb(self.everyone, self.inputs)
 
-    def ask(self, rows: Tensor, inputs: Callable[[slice], Tensor]) -> Tensor:
-        """Return the predictions for some samples. `inputs` builds a few, by their place in `rows`."""
+    def _loss(self, rows: Tensor, logits: Tensor) -> Tensor:
+        check_classes(labels := self.labels[rows], count_classes(logits), "labels")
+        return margin_loss(logits, labels)
+
+    def ask(self, rows: Tensor, inputs: Callable[[slice], Tensor]) -> tuple[Tensor, Tensor]:
+        """Return some samples' predictions and losses. `inputs` builds a few, by their place in `rows`."""
         parts = in_batches(
-            lambda part: predict(self._model.rows(rows[part])(inputs(part))), len(rows), self._size
+            lambda part: self._model.rows(rows[part])(inputs(part).clone()), len(rows), self._size
         )
-        return torch.cat(parts)
+        return predict(logits := torch.cat(parts)), self._loss(rows, logits)
 
-    def climb(self, rows: Tensor, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the predictions for changed inputs of some samples, and the direction up the loss."""
+    def climb(self, rows: Tensor, inputs: Tensor) -> list[Tensor]:
+        """Return the predictions, directions, losses and slopes at changed inputs of some samples."""
 
-        def work(part: slice) -> tuple[Tensor, Tensor]:
-            def loss(logits: Tensor) -> Tensor:
-                check_classes(labels := self.labels[rows[part]], count_classes(logits), "labels")
-                return margin_loss(logits, labels)
-
+        def work(part: slice) -> tuple[Tensor, ...]:
+            loss = partial(self._loss, rows[part])
             logits, gradient = input_gradient(self._model.rows(rows[part]), inputs[part], loss)
             usable = ~_per_sample(gradient.flatten(1).sum(1).isnan(), gradient)
+            gradient = (gradient / self._space.statistics(gradient)[1]).nan_to_num_() * usable
             if self._norm == "inf":
-                return predict(logits), gradient.sign().nan_to_num_().to(torch.int8) * usable
-            gradient = (gradient / self._space.statistics(gradient)[1]).nan_to_num() * usable
-            gradient = gradient / _per_sample(
-                gradient.flatten(1).abs().amax(1), gradient
-            )  # its square may be 0
-            return predict(logits), (gradient / _length(gradient)).nan_to_num()
+                direction = gradient.sign().to(torch.int8)
+            else:
+                scaled = gradient / _per_sample(
+                    gradient.flatten(1).abs().amax(1), gradient
+                )  # its square may be 0
+                direction = (scaled / _length(scaled)).nan_to_num()
+            return predict(logits), direction, loss(logits), (gradient * direction).flatten(1).sum(1)
 
-        predictions, directions = zip(*in_batches(work, len(rows), self._size), strict=True)
-        return torch.cat(predictions), torch.cat(directions)
+        return [torch.cat(pieces) for pieces in zip(*in_batches(work, len(rows), self._size), strict=True)]
 
     def move(
         self, rows: Tensor | slice | Sequence[int], change: Tensor, epsilon: float | None = None
@@ -154,17 +175,25 @@ class Target:
         """Return how far changed inputs are from the clean ones, in pixel units."""
         return (inputs - self.inputs[rows]) * self._space.statistics(inputs)[1]
 
-    def one_step(self, rows: Tensor | slice | Sequence[int], epsilon: float) -> Tensor:
+    def one_step(self, rows: Tensor | slice | Sequence[int], epsilon: float | Tensor) -> Tensor:
         """Return some inputs after a single step that spends the whole budget."""
         return self.move(rows, self.direction[rows].to(self.inputs.dtype) * epsilon)
 
-    def verdict(self, predictions: Tensor, adversarial: Callable[[slice | Sequence[int]], Tensor]) -> Attack:
+    def verdict(
+        self,
+        predictions: Tensor,
+        adversarial: Callable[[slice | Sequence[int]], Tensor],
+        audit: Callable[["Target", Tensor, float], Audit] | None,
+    ) -> Attack:
         """Return the result, from the (epsilons, N) predictions on the adversarial inputs."""
         lost, right = ~self.direction.flatten(1).any(1), self.clean == self.labels
-        unproven = torch.tensor(self._budgets, device=lost.device).gt(0)[:, None] & lost
-        correct = (predictions == self.labels) & right & ~unproven
+        budgets = torch.tensor(self._budgets, device=lost.device)[:, None]
+        correct, found = (predictions == self.labels) & right & ~(budgets.gt(0) & lost), None
+        if audit is not None:
+            found = audit(self, self.everyone[(correct & budgets.gt(0)).any(0)], max(self._budgets))
+            correct &= ~(found.broken & (budgets == budgets.max()))
         del self._model  # the result keeps this object, and must not keep the model or its folded weights
-        return Attack(self._budgets, correct, predictions, right, lost, adversarial)
+        return Attack(self._budgets, correct, predictions, right, lost, found, adversarial)
 
 
 def as_attacked(model: Model, inputs: Tensor | np.ndarray) -> Classifier:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_xai.functional.attack import DEFAULT_EPSILONS, Attack, Target, as_attacked, check_epsilons
+from lightning_xai.functional.audit import auditor
 from lightning_xai.functional.explanation import Classes
 from lightning_xai.model.classifier import Model
 from lightning_xai.model.pixels import Bounds, Normalize, PixelSpace
@@ -21,6 +22,8 @@ def fgsm(
     *,
     bounds: Bounds | None = (0.0, 1.0),
     normalize: Normalize | None = None,
+    audit_queries: int | None = None,
+    seed: int = 0,
     batch_size: int | None = None,
 ) -> Attack:
     """Move each pixel by epsilon up the loss gradient (Goodfellow, Shlens and Szegedy, 2015), and ask again.
@@ -35,6 +38,9 @@ def fgsm(
         epsilons: L-infinity budgets, in pixel units.
         bounds: The valid range of a pixel, or None.
         normalize: The (mean, std) with which pixels became `inputs`.
+        audit_queries: Also check the gradient of each sample that holds, at one more forward pass. Where it
+            misleads, search without it, for so many passes.
+        seed: Seeds that search.
         batch_size: As in `saliency`.
 
     Raises:
@@ -50,9 +56,11 @@ def fgsm(
     with classifier.observed():
         target = Target(classifier, inputs, labels, budgets, space, "inf", batch_size)
         after = [
-            target.ask(target.everyone, partial(target.one_step, epsilon=e)) if e else target.clean
+            target.ask(target.everyone, partial(target.one_step, epsilon=e))[0] if e else target.clean
             for e in budgets
         ]
         return target.verdict(
-            torch.stack(after), lambda rows: torch.stack([target.one_step(rows, e) for e in budgets])
+            torch.stack(after),
+            lambda rows: torch.stack([target.one_step(rows, e) for e in budgets]),
+            auditor(audit_queries, seed),
         )

@@ -11,7 +11,6 @@ from torch import Tensor
 from lightning_xai.functional.windows import Windows
 from lightning_xai.model.batching import choose_batch_size, in_batches
 from lightning_xai.model.classifier import Classifier
-from lightning_xai.model.outputs import Score, target_score
 from lightning_xai.model.patches import Boxes, Patched, Tape
 from lightning_xai.model.tuning import is_full_precision, same_logits
 
@@ -35,16 +34,14 @@ class Incremental:
         """Return the logits with some windows hidden, in its own order."""
         return model(Patched.hiding(image, fill, Boxes(self._low[rows], self._high[rows]), tape))
 
-    def scores(self, model: Classifier, image: Tensor, fill: Tensor, target: Tensor, score: Score) -> Tensor:
-        """Return the target's score under each window of a (1, channels, height, width) image."""
+    def scores(
+        self, model: Classifier, image: Tensor, fill: Tensor, read: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        """Return `read(logits)` for each window of a (1, channels, height, width) image."""
         tape, count = Tape(), len(self._order)
         even = math.ceil(count / math.ceil(count / self._size))
-
-        def work(rows: slice) -> Tensor:
-            logits = self.logits(model, image, fill, rows, tape)
-            return target_score(logits, target.expand(len(logits)), score)
-
-        return torch.cat(in_batches(work, count, even))[np.argsort(self._order)]
+        found = in_batches(lambda rows: read(self.logits(model, image, fill, rows, tape)), count, even)
+        return torch.cat(found)[np.argsort(self._order)]
 
     def pays(
         self, model: Classifier, image: Tensor, fill: Tensor, plain: Callable[[Tensor], Tensor], size: int

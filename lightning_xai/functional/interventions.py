@@ -10,9 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_xai.functional.explanation import Classes
-from lightning_xai.functional.paired_errors import PairedTable, paired_errors
 from lightning_xai.functional.perturbing import Condition, Samples, perturb, requests
-from lightning_xai.functional.slicing import check_length
 from lightning_xai.maskers.regions import Region, region_mask
 from lightning_xai.model.batching import choose_batch_size, chunks, logits_in_batches
 from lightning_xai.model.classifier import Classifier, Model
@@ -26,7 +24,8 @@ from lightning_xai.model.outputs import (
 )
 from lightning_xai.model.pixels import Bounds, Normalize, PixelSpace, map_shape
 from lightning_xai.model.tuning import tuned
-from lightning_xai.records.columns import as_column, to_numpy
+from lightning_xai.records.columns import as_column, check_length, to_numpy
+from lightning_xai.records.pairing import PairedTable, paired_errors
 
 
 @dataclass(frozen=True)

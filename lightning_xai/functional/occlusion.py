@@ -11,16 +11,16 @@ from torch import Tensor
 
 from lightning_xai.functional.drift import cosine
 from lightning_xai.functional.explanation import Classes, Explanation, PartsExplanation
-from lightning_xai.functional.incremental import incremental
 from lightning_xai.functional.masking import holds_texts, masked
+from lightning_xai.functional.window_scores import Replacer
 from lightning_xai.functional.windows import Size, Windows
 from lightning_xai.maskers.base import Masker
 from lightning_xai.maskers.fills import Fill, describe, fill_for
 from lightning_xai.maskers.regions import Region, region_mask
-from lightning_xai.model.batching import choose_batch_size, in_batches, logits_in_batches
+from lightning_xai.model.batching import choose_batch_size, logits_in_batches
 from lightning_xai.model.classifier import Classifier, Model
 from lightning_xai.model.outputs import Outputs, Score, per_sample_classes, resolve_target, target_score
-from lightning_xai.model.pixels import map_shape, with_channel_axis
+from lightning_xai.model.pixels import map_shape
 from lightning_xai.model.tuning import tuned
 
 
@@ -89,7 +89,7 @@ def occlusion(
             )
         return _by_part(model, inputs, masker, target, score, outputs, batch_size)
     classifier = Classifier.of(model, outputs)
-    as_given: Callable[[Tensor], Any] = Tensor.numpy if _wants_arrays(classifier, inputs) else lambda x: x
+    as_arrays = isinstance(inputs, np.ndarray) and classifier.module is None
     with classifier.observed():
         batch = classifier.place(inputs)
         layouts = _layouts(batch, window, stride)
@@ -98,55 +98,28 @@ def occlusion(
             name: region_mask(region, len(batch), map_shape(batch), name).to(batch.device)
             for name, region in (regions or {}).items()
         }
-        size = choose_batch_size(batch, batch_size)
-        classifier = tuned(classifier, as_given(batch), len(batch) * len(fills) * sum(map(len, layouts)))
-        logits = logits_in_batches(classifier, as_given(batch), size).to(batch.device)
+        as_given = batch.numpy() if as_arrays else batch
+        classifier = tuned(classifier, as_given, len(batch) * len(fills) * sum(map(len, layouts)))
+        logits = logits_in_batches(classifier, as_given, choose_batch_size(batch, batch_size)).to(
+            batch.device
+        )
         given = None if target is None else per_sample_classes(target, len(batch), "target")
         classes = resolve_target(given, logits)
         before = target_score(logits, classes, score)
 
-        def ask(fill: Tensor, sample: Tensor, kept: Tensor) -> Tensor:
-            hidden = torch.where(with_channel_axis(kept, batch), batch[sample], fill[sample]).to(batch.dtype)
-            return classifier.rows(sample)(as_given(hidden)).to(batch.device)
+        def drop(sample: Tensor, after: Tensor) -> Tensor:
+            return before[sample] - target_score(after, classes[sample], score)
 
-        def drops(fill: Tensor, count: int, kept: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-            """Return the (N, count) score drops under the masks `kept(sample, index)`."""
-
-            def after(rows: slice) -> Tensor:
-                flat = torch.arange(rows.start, rows.stop, device=batch.device)
-                sample = flat // count
-                return target_score(ask(fill, sample, kept(sample, flat % count)), classes[sample], score)
-
-            return before[:, None] - torch.cat(in_batches(after, len(batch) * count, size)).view(-1, count)
-
-        def window_drops(fill: Tensor, windows: Windows) -> Tensor:
-            way = None
-            if classifier.module is not None or isinstance(inputs, Tensor):
-                way = incremental(
-                    classifier,
-                    batch,
-                    fill,
-                    windows,
-                    batch_size,
-                    lambda some: ask(fill, 0 * some, windows.kept(some)),
-                )
-            if way is None:
-                return drops(fill, len(windows), lambda sample, index: windows.kept(index))
-            after = [
-                way.scores(classifier.rows([row]), batch[row, None], fill[row, None], classes[row], score)
-                for row in range(len(batch))
-            ]
-            return before[:, None] - torch.stack(after)
-
+        replacer = Replacer(classifier, batch, drop, batch_size, as_arrays)
         settings: dict[str, Tensor] = {}
         for windows, (fill_name, fill) in itertools.product(layouts, fills):
             name = f"{'x'.join(map(str, windows.size))}, baseline {fill_name}"
             name += f" ({len(settings) + 1})" if name in settings else ""
-            settings[name] = windows.spread(window_drops(fill, windows))
+            settings[name] = windows.spread(replacer.windows(fill, windows))
         by_region = {}
         for names in region_combinations(list(masks)):
             kept = _own_mask(~torch.stack([masks[name] for name in names]).any(0))
-            by_region[names] = torch.cat([drops(fill, 1, kept) for _, fill in fills], 1).mean(1)
+            by_region[names] = torch.cat([replacer.masks(fill, 1, kept) for _, fill in fills], 1).mean(1)
         maps = torch.stack(list(settings.values()), 1)
         agreement = cosine(maps.flatten(2)[:, :, None], maps.flatten(2)[:, None])
         return OcclusionExplanation(maps.mean(1), classes, logits, settings, agreement, by_region)
@@ -179,10 +152,6 @@ def _by_part(
 
 def _own_mask(masks: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
     return lambda sample, index: masks[sample]
-
-
-def _wants_arrays(model: Classifier, inputs: Any) -> bool:
-    return isinstance(inputs, np.ndarray) and model.module is None
 
 
 def _listed(argument: str, value: Any) -> list[Any]:

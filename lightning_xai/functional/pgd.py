@@ -14,6 +14,7 @@ from lightning_xai.functional.attack import (
     as_attacked,
     check_epsilons,
 )
+from lightning_xai.functional.audit import auditor
 from lightning_xai.functional.explanation import Classes
 from lightning_xai.model.classifier import Model
 from lightning_xai.model.pixels import Bounds, Normalize, PixelSpace
@@ -44,6 +45,7 @@ def pgd(
     restarts: int = 1,
     bounds: Bounds | None = (0.0, 1.0),
     normalize: Normalize | None = None,
+    audit_queries: int | None = None,
     seed: int = 0,
     batch_size: int | None = None,
 ) -> Attack:
@@ -65,6 +67,7 @@ def pgd(
         restarts: How many random starts to try.
         bounds: As in `fgsm`.
         normalize: As in `fgsm`.
+        audit_queries: As in `fgsm`.
         seed: Draws the starts. All samples share them, so neither batch size nor order matters.
         batch_size: As in `saliency`.
 
@@ -90,7 +93,7 @@ def pgd(
             return rows.split(max(_VALUES_AT_ONCE // worst[0].numel(), 1)) if len(rows) else ()
 
         def judge(rows: Tensor, changed: Tensor) -> None:
-            note(rows, changed, target.ask(rows, lambda part: changed[part].clone()))
+            note(rows, changed, target.ask(rows, changed.__getitem__)[0])
 
         for epsilon in sorted(set(budgets)):
             for rows in standing() if epsilon else ():
@@ -98,7 +101,7 @@ def pgd(
             for rows, start in ((rows, start) for start in starts if epsilon for rows in standing()):
                 changed = target.move(rows, (epsilon * start).expand(len(rows), *start.shape), epsilon)
                 for _ in range(steps):
-                    predictions, direction = target.climb(rows, changed)
+                    predictions, direction, _, _ = target.climb(rows, changed)
                     held = note(rows, changed, predictions)
                     if not len(rows := rows[held]):
                         break
@@ -110,6 +113,7 @@ def pgd(
         return target.verdict(
             torch.stack([found[epsilon][1] for epsilon in budgets]),
             lambda rows: torch.stack([found[epsilon][0][rows] for epsilon in budgets]),
+            auditor(audit_queries, seed),
         )
 
 

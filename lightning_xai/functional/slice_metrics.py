@@ -9,18 +9,18 @@ import pyarrow as pa
 from lightning_xai.functional.class_figures import ClassFigures, class_figures
 from lightning_xai.functional.custom_metrics import Metrics, metric_columns, name_metrics
 from lightning_xai.functional.intervals import Estimate
-from lightning_xai.functional.slicing import (
-    By,
-    Partition,
-    by_class,
-    check_length,
-    everything,
-    group_codes,
-    partitions,
-)
+from lightning_xai.functional.slicing import By, Partition, by_class, everything, partitions
 from lightning_xai.model.outputs import NO_PREDICTION, as_classes
 from lightning_xai.records.bins import Bins
-from lightning_xai.records.columns import as_column, as_texts, concatenate, encode, to_numpy
+from lightning_xai.records.columns import (
+    as_column,
+    as_texts,
+    check_length,
+    concatenate,
+    encode,
+    group_codes,
+    to_numpy,
+)
 from lightning_xai.records.names import check_count
 
 DEFAULT_MIN_COUNT = 10

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from lightning_xai.records.bins import Bins, bin_edges, bin_names
-from lightning_xai.records.columns import as_column, as_texts, encode, is_numeric
+from lightning_xai.records.columns import as_column, as_texts, check_length, encode, is_numeric
 from lightning_xai.records.names import MISSING, escape, suggest
 
 MOST_SLICES = 10_000
@@ -144,18 +144,3 @@ def partitions(by: By, count: int, bins: Mapping[str, Bins] | None = None) -> li
             check_length(f"Attribute {part.attributes[0]!r}", len(part.codes), count)
         result.append(cross(parts))
     return result
-
-
-def group_codes(groups: Any, count: int) -> np.ndarray | None:
-    """Return each sample's group as an index. Samples whose group is missing count as one group."""
-    if groups is None:
-        return None
-    column = as_column(groups, "`groups`")
-    check_length("`groups`", len(column), count)
-    return encode(column)[0]
-
-
-def check_length(name: str, length: int, count: int) -> None:
-    """Raise `ValueError` unless something has one value per sample."""
-    if length != count:
-        raise ValueError(f"{name} must have a value for each of the {count} samples, got {length}.")

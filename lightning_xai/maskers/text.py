@@ -1,5 +1,6 @@
 """Texts, as strings or token ids, whose parts are words."""
 
+import copy
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -56,7 +57,7 @@ class TextMasker(Masker):
     def split(self, inputs: Any) -> list[Parts]:
         if all(isinstance(text, str) for text in inputs) and not isinstance(inputs, str):
             return [TextParts(str(text), self) for text in inputs]
-        if getattr(inputs, "ndim", 0) != 2 or to_numpy(inputs).dtype.kind not in "iu":
+        if not all(getattr(row, "ndim", 0) == 1 and to_numpy(row).dtype.kind in "iu" for row in inputs):
             raise TypeError("`inputs` must be a list of strings or a matrix of token ids for a TextMasker.")
         if self.tokenizer is None:
             raise ValueError("Token ids need their tokenizer to find the words: TextMasker(tokenizer).")
@@ -93,6 +94,7 @@ class TextParts(Parts):
     """
 
     batch_size, num_samples, budget = 512, 5000, 20_000
+    _replacements: np.ndarray | None = None
 
     def __init__(self, text: str, masker: TextMasker) -> None:
         cuts = [0, *(end for span in find_words(text, masker.words) for end in span), len(text)]
@@ -114,9 +116,17 @@ class TextParts(Parts):
     def chances(self, masks: np.ndarray) -> np.ndarray:
         return np.asarray(~masks.all(1) / comb(len(self), masks.sum(1)) / len(self))
 
+    def replacing(self, words: Sequence[str]) -> "TextParts":
+        """Return it with hidden words replaced by one of `words`, named by a neighbour's last entry."""
+        parts = copy.copy(self)
+        parts._replacements, parts.random = np.array(words, object), True
+        return parts
+
     def _words(self, neighbours: np.ndarray) -> np.ndarray:
         """Return the words that each neighbour has, with a filler for those that are hidden."""
         kept, words = neighbours[:, self.owners].astype(bool), self.pieces[1::2]
+        if self._replacements is not None:
+            return np.where(kept, np.array(words, object), self._replacements[neighbours[:, -1:]])
         if not callable(fill := self._masker.fill):
             return np.where(kept, np.array(words, object), np.array(self._masker.filler, object))
         rows = [
@@ -172,7 +182,7 @@ class TokenParts(TextParts):
         """Return the neighbours' ids, and the position in the sample that each token came from, or -1."""
         tokenizer, length = self._masker.tokenizer, len(self._ids)
         hidden = (self._word >= 0) & (neighbours[:, np.append(self.owners, 0)[self._word]] == 0)
-        if self._masker.filler:
+        if self._masker.filler and not self.random:
             ids = np.where(hidden, tokenizer.convert_tokens_to_ids(self._masker.filler), self._ids)
             return ids, np.broadcast_to(np.arange(length), ids.shape)
         if (padding := _padding(tokenizer)) < 0:

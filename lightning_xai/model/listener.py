@@ -39,6 +39,7 @@ class Listener:
         self.route: Route | None = None
         self._outputs, self._precision = outputs, precision
         self._tap_suffices: bool | None = None
+        self._validated = torch.empty(0)
         self._memo: dict[Any, Any] = {}
 
     def restart(self) -> None:
@@ -46,18 +47,17 @@ class Listener:
         self.route = self._tap_suffices = None
         self._memo = {}
 
-    def hear(self, calls: list[Call], step_output: Any, inputs: Any, original: Any, replay: bool) -> Tensor:
-        """Return the logits of a batch. With `replay`, also make sure that `classifier` reproduces them."""
+    def hear(self, calls: list[Call], step_output: Any, inputs: Any, original: Any) -> Tensor:
+        """Return the logits of a batch."""
         final = self.tap.final(calls, len(inputs))
-        scores = self._scores(final, calls, step_output, inputs).detach()
-        routes = partial(self._routes, calls, final, inputs, original)
+        scores = self._validated = self._scores(final, calls, step_output, inputs).detach()
         tasks = as_tasks(scores, self._multilabel)
         if self._outputs is None:
             with Classifier(direct, self.root).observed():
-                squashed = are_probabilities(tasks, lambda: self._rerun(routes(), calls, inputs))
+                squashed = are_probabilities(
+                    tasks, lambda: self._rerun(self._routes(calls, inputs, original), calls, inputs)
+                )
             self._outputs = "probabilities" if squashed else "logits"
-        if replay and self.route is None:
-            self.route = self._verify(routes(), calls, inputs, scores[:REPLAYED_ROWS])
         return (
             logits_from_probabilities(tasks).view_as(scores) if self._outputs == "probabilities" else scores
         )
@@ -71,9 +71,13 @@ class Listener:
         scores = next(self._replays(routes, calls, inputs))[1]
         return None if scores is None else as_tasks(scores, self._multilabel)
 
-    def classifier(self, calls: list[Call]) -> Classifier:
-        """Return the verified function, with the further arguments of the batch that made `calls`."""
-        assert self.route is not None and self._outputs is not None
+    def classifier(self, calls: list[Call], inputs: Any, original: Any) -> Classifier:
+        """Return the function that reproduces the batch just heard, with that batch's further arguments."""
+        assert self._outputs is not None
+        if self.route is None:
+            self.route = self._verify(
+                self._routes(calls, inputs, original), calls, inputs, self._validated[:REPLAYED_ROWS]
+            )
         return replace(self._along(self.route, calls), outputs=self._outputs, memo=self._memo)
 
     def _along(self, route: Route, calls: list[Call]) -> Classifier:
@@ -105,9 +109,10 @@ class Listener:
                 )
         return scores
 
-    def _routes(self, calls: list[Call], final: Call | None, inputs: Any, original: Any) -> list[Route]:
+    def _routes(self, calls: list[Call], inputs: Any, original: Any) -> list[Route]:
         if self.given is not None:
             return [self.given]
+        final = self.tap.final(calls, len(inputs))
         upto = next((index + 1 for index, call in enumerate(calls) if call is final), 0)
         chains = [Chain.of(calls[start:upto], inputs, original) for start in sorted({0, upto - 1}) if upto]
         return [*filter(None, chains), direct]

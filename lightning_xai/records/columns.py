@@ -118,3 +118,18 @@ def positions_in(ids: pa.Array, others: pa.Array) -> np.ndarray:
     if ids.type != others.type:
         ids, others = ids.cast(pa.string()), others.cast(pa.string())
     return np.asarray(pc.index_in(ids, value_set=others).fill_null(-1))
+
+
+def group_codes(groups: Any, count: int) -> np.ndarray | None:
+    """Return each sample's group as an index. Samples whose group is missing count as one group."""
+    if groups is None:
+        return None
+    column = as_column(groups, "`groups`")
+    check_length("`groups`", len(column), count)
+    return encode(column)[0]
+
+
+def check_length(name: str, length: int, count: int) -> None:
+    """Raise `ValueError` unless something has one value per sample."""
+    if length != count:
+        raise ValueError(f"{name} must have a value for each of the {count} samples, got {length}.")

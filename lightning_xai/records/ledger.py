@@ -74,9 +74,12 @@ class SampleMismatch(ValueError):
 
 def match_ids(ids: pa.Array, others: pa.Array, other_name: str) -> np.ndarray:
     """Return the order of `others` that lines it up with `ids`; both must hold the same ids, once each."""
-    for side in (ids, others):
+    same = ids.equals(others)
+    for side in (ids,) if same else (ids, others):
         if twice := repeated(side):
             raise SampleMismatch(f"Ids must be unique to pair samples, but {twice[0]!r} occurs twice.")
+    if same:
+        return np.arange(len(ids))
     order = positions_in(ids, others)
     lone = ids.filter(order < 0) if (order < 0).any() else others.filter(positions_in(others, ids) < 0)
     if len(lone):

@@ -21,6 +21,11 @@ def file_name(tag: str) -> str:
     return ".".join(quote(piece, safe="").replace(".", "%2E") for piece in tag.split("/"))
 
 
+def printable(text: str) -> str:
+    """Return `text` on one line, with control characters spelled as escapes."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
 def suggest(wanted: object, known: Iterable[object]) -> str:
     """Return a sentence that offers the known names nearest to `wanted`."""
     names = sorted({str(name) for name in known})

@@ -7,6 +7,8 @@ from typing import Literal
 import numpy as np
 import pyarrow as pa
 
+ALARM = "alarm/"  # starts the name of a finding that calls for action
+
 
 @dataclass(frozen=True)
 class Table:
@@ -119,6 +121,7 @@ class Report:
         tables: Shown as Markdown, stored as Parquet.
         figures: Drawn for TensorBoard or as files.
         arrays: Stored exactly, such as maps and adversarial inputs.
+        evidence: Sheets, curves and cards that the dashboard shows.
         ledgers: The ledger of each stage, in the report that `evaluate` returns.
     """
 
@@ -127,6 +130,7 @@ class Report:
     tables: dict[str, Table] = field(default_factory=dict, repr=False)
     figures: dict[str, Figure] = field(default_factory=dict, repr=False)
     arrays: dict[str, np.ndarray] = field(default_factory=dict, repr=False)
+    evidence: dict[str, Sheet | Curves | Card] = field(default_factory=dict, repr=False)
     ledgers: dict[str, pa.Table] = field(default_factory=dict, repr=False)
 
     def include(self, other: "Report", prefix: str = "") -> None:

@@ -6,6 +6,7 @@ import os
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from fsspec.core import url_to_fs
 
+from lightning_xai.records.evidence import as_json
 from lightning_xai.records.names import file_name, suggest
 from lightning_xai.records.report import Report
 
 FORMAT_VERSION = 1
+PREVIEWS = pa.schema({"id": pa.string(), "picture": pa.binary(), "text": pa.string()})
 _MANIFEST = "pass.json"
 
 
@@ -74,18 +77,40 @@ def new_pass(folder: str) -> str:
         return location
 
 
-def write_pass(location: str, ledger: pa.Table, report: Report) -> None:
+def _write_table(url: str, table: pa.Table) -> None:
+    with _open(f"{url}.tmp", "wb") as file:
+        pq.write_table(
+            table.replace_schema_metadata({"lightning_xai.format_version": str(FORMAT_VERSION)}), file
+        )
+    system, path = url_to_fs(url)
+    system.mv(f"{path}.tmp", path)
+
+
+def write_pass(stored: "StoredPass", ledger: pa.Table, report: Report, previews: pa.Table) -> None:
     """Write the data of a pass. Readers ignore it until `commit_pass`."""
     files = {"ledger": ledger} | {f"tables/{file_name(tag)}": t.rows for tag, t in report.tables.items()}
     for name, table in files.items():
-        versioned = table.replace_schema_metadata({"lightning_xai.format_version": str(FORMAT_VERSION)})
-        with _open(f"{location}/{name}.parquet.tmp", "wb") as file:
-            pq.write_table(versioned, file)
-        system, path = url_to_fs(f"{location}/{name}.parquet")
-        system.mv(f"{path}.tmp", path)
+        _write_table(f"{stored.location}/{name}.parquet", table)
     if report.arrays:
-        with _open(f"{location}/arrays.npz", "wb") as file:
+        with _open(f"{stored.location}/arrays.npz", "wb") as file:
             np.savez(file, **report.arrays)  # type: ignore[arg-type]
+    if report.evidence:
+        write_file(f"{stored.location}/evidence.json", json.dumps(as_json(report.evidence)).encode())
+    if len(previews):
+        _write_table(f"{stored.previews_folder}/{stored.number:06d}.parquet", previews)
+
+
+def _read_json(url: str) -> dict[str, Any] | None:
+    try:
+        with _open(url) as file:
+            return dict(json.load(file))
+    except FileNotFoundError:
+        return None
+
+
+def load_verdict(folder: str) -> dict[str, Any] | None:
+    """Return a run's `verdict.json`, if it had gates."""
+    return _read_json(f"{folder}/verdict.json")
 
 
 def commit_pass(stored: "StoredPass") -> None:
@@ -116,6 +141,9 @@ class StoredPass:
         class_names: The name of each class.
         scalars: Our scalars and the user's own, as they stood at its end.
         tables: The caption of each table, by name.
+        callbacks: The class of each callback that reported on it, by name.
+        findings: Their plain sentences.
+        series: Names the passes of one stage and one call of the Trainer, which share their previews.
     """
 
     location: str
@@ -126,16 +154,53 @@ class StoredPass:
     class_names: list[str] = field(repr=False)
     scalars: dict[str, float] = field(repr=False)
     tables: dict[str, str] = field(repr=False)
+    callbacks: dict[str, str] = field(repr=False)
+    findings: dict[str, str] = field(repr=False)
+    series: str = field(repr=False)
 
-    def ledger(self) -> pa.Table:
+    def __hash__(self) -> int:
+        return hash((self.location, self.series))
+
+    @property
+    def number(self) -> int:
+        """Its place among the run's passes, from 1."""
+        return int(self.location.rpartition("/")[2])
+
+    @property
+    def previews_folder(self) -> str:
+        """Where the previews of its series are."""
+        return f"{self.location.rpartition('/passes/')[0]}/previews/{file_name(self.series)}"
+
+    def named(self, kind: str) -> list[str]:
+        """Return the names of the callbacks of one class that reported on it."""
+        return [name for name, own in self.callbacks.items() if own == kind]
+
+    def ledger(self, columns: list[str] | None = None) -> pa.Table:
         """Return the ledger, a row per sample."""
-        return self._read("ledger")
+        return _read_table(f"{self.location}/ledger.parquet", columns)
 
-    def table(self, name: str) -> pa.Table:
+    def table(self, name: str, columns: list[str] | None = None) -> pa.Table:
         """Return a table by the name that it has in TensorBoard, such as `slices/val/table`."""
         if name not in self.tables:
             raise ValueError(f"This pass has no table {name!r}. {suggest(name, self.tables)}")
-        return self._read(f"tables/{file_name(name)}")
+        return _read_table(f"{self.location}/tables/{file_name(name)}.parquet", columns)
+
+    def evidence(self) -> dict[str, Any]:
+        """Return its sheets and cards, as JSON."""
+        return _read_json(f"{self.location}/evidence.json") or {}
+
+    def previews(self) -> pa.Table:
+        """Return the small pictures or the texts that its series has of samples."""
+        system, path = url_to_fs(self.previews_folder)
+        names = (
+            [entry.rpartition("/")[2] for entry in system.ls(path, detail=False)]
+            if system.exists(path)
+            else []
+        )
+        parts = [
+            _read_previews(f"{self.previews_folder}/{name}") for name in names if name.endswith(".parquet")
+        ]
+        return pa.concat_tables([PREVIEWS.empty_table(), *parts])
 
     def arrays(self, prefix: str = "") -> dict[str, np.ndarray]:
         """Return the arrays whose names start with `prefix`, by the rest of their names."""
@@ -145,17 +210,18 @@ class StoredPass:
         with system.open(path) as file, np.load(file, allow_pickle=False) as archive:
             return {name.removeprefix(prefix): archive[name] for name in archive if name.startswith(prefix)}
 
-    def _read(self, name: str) -> pa.Table:
-        with _open(f"{self.location}/{name}.parquet") as file:
-            return pq.ParquetFile(file).read()
+
+def _read_table(url: str, columns: list[str] | None = None) -> pa.Table:
+    with _open(url) as file:
+        return pq.ParquetFile(file).read(columns)
+
+
+_read_previews = lru_cache(512)(_read_table)  # a series has a unique name, and its files never change
 
 
 def load_pass(location: str) -> StoredPass | None:
     """Return the pass at `location`, or None if it was never completed or has been removed."""
-    try:
-        with _open(f"{location}/{_MANIFEST}") as file:
-            manifest = json.load(file)
-    except FileNotFoundError:
+    if (manifest := _read_json(f"{location}/{_MANIFEST}")) is None:
         return None
     if (version := manifest.pop("format_version")) > FORMAT_VERSION:
         raise ValueError(
@@ -186,6 +252,27 @@ class Run:
         """Return the ledger of the last pass, or of the last one of a stage or an epoch."""
         return self.last(stage, epoch).ledger()
 
+    def having(self, scalar: str) -> StoredPass:
+        """Return the last pass that has a scalar."""
+        for stored in reversed(self.passes):
+            if scalar in stored.scalars:
+                return stored
+        known = {name for stored in self.passes for name in stored.scalars}
+        raise ValueError(f"The run in {self.folder} has no scalar {scalar!r}. {suggest(scalar, known)}")
+
+
+def read_run(folder: str, earlier: Run | None = None) -> Run:
+    """Return the completed passes in an `xai` folder. Those of an earlier reading are reused."""
+    known = {stored.location: stored for stored in earlier.passes} if earlier else {}
+    locations = [f"{folder}/passes/{number:06d}" for number in _pass_numbers(folder)]
+    if (
+        locations
+        and locations[0] in known
+        and getattr(load_pass(locations[0]), "series", "") != known[locations[0]].series
+    ):
+        known = {}  # the folder has been emptied and used again
+    return Run(folder, list(filter(None, (known.get(where) or load_pass(where) for where in locations))))
+
 
 def load_run(log_dir: str | os.PathLike[str]) -> Run:
     """Open the run that the callbacks stored under `log_dir` (the Trainer's `log_dir`).
@@ -195,10 +282,16 @@ def load_run(log_dir: str | os.PathLike[str]) -> Run:
     """
     folder = xai_folder(log_dir)
     for candidate in (folder, folder.removesuffix("/xai")):
-        found = [load_pass(f"{candidate}/passes/{number:06d}") for number in _pass_numbers(candidate)]
-        if any(found):
-            return Run(candidate, [stored for stored in found if stored])
+        if (run := read_run(candidate)).passes:
+            return run
     system, path = url_to_fs(os.fspath(log_dir))
     below = [run.removesuffix("/xai/passes") for run in system.glob(f"{path}/**/xai/passes", maxdepth=4)]
     hint = f"Did you mean {below[-1]!r}?" if below else "Pass the `log_dir` of a Trainer that has validated."
     raise FileNotFoundError(f"No stored pass under {os.fspath(log_dir)!r}. {hint}")
+
+
+def evenly_spaced(entries: list[Any], most: int) -> list[Any]:
+    """Return at most `most` entries, the first and the last among them."""
+    if len(entries) <= most:
+        return entries
+    return [entries[round(index * (len(entries) - 1) / (most - 1))] for index in range(most)]

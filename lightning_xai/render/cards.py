@@ -7,7 +7,7 @@ from PIL import Image
 
 from lightning_xai.records.report import Bar, Card, Deck, Sheet
 from lightning_xai.render.fonts import lettering
-from lightning_xai.render.pictures import AGAINST, FOR, NEUTRAL
+from lightning_xai.render.heat import AGAINST, FOR, NEUTRAL
 from lightning_xai.render.sheets import draw_sheet
 
 _WIDTH, _GAP, _TEXT, _LINE, _INK = 720, 8, 16, 22, (30, 30, 30)

@@ -5,6 +5,8 @@ from functools import cache, lru_cache
 from matplotlib import font_manager
 from PIL import Image, ImageDraw, ImageFont
 
+from lightning_xai.records.names import printable
+
 
 @cache
 def _characters(path: str) -> frozenset[int]:
@@ -24,7 +26,7 @@ def drawable(text: str) -> tuple[str, str]:
     Where no installed font has them all, the missing ones are spelled as escapes, so that two different names
     never look alike.
     """
-    text = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    text = printable(text)
     needed = set(map(ord, text))
     if path := next((path for path in _installed() if needed <= _characters(path)), None):
         return text, path

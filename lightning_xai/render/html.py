@@ -8,7 +8,7 @@ from html import escape
 from PIL import Image
 
 from lightning_xai.records.report import Bar, Card
-from lightning_xai.render.pictures import AGAINST, FOR, NEUTRAL
+from lightning_xai.render.heat import AGAINST, FOR, NEUTRAL
 
 _BAR = 70  # pixels
 

@@ -1,10 +1,10 @@
-"""Tables as Markdown in which users' text stays text."""
+"""Tables as Markdown or plain text, in which users' text stays text."""
 
 import math
 import re
 from typing import Any
 
-from lightning_xai.records.names import MISSING
+from lightning_xai.records.names import MISSING, printable
 from lightning_xai.records.report import Table
 
 MOST_ROWS = 100
@@ -23,23 +23,41 @@ def _cell(name: str, row: dict[str, Any], is_figure: bool) -> str:
     if isinstance(value, bool):
         return "yes" if value else ""
     if not is_figure:
-        return escape(str(value))
+        return str(value)
     if name == "p_value":
-        return "&#60; 0.0001" if value < 0.0001 else f"{value:.4f}"
+        return "< 0.0001" if value < 0.0001 else f"{value:.4f}"
     text = f"{round(value, 3) + 0:.3f}"
     low, high = row.get(f"{name}_low"), row.get(f"{name}_high")
     return text if low is None or math.isnan(low) else f"{text} ({low:.3f} to {high:.3f})"
 
 
-def to_markdown(table: Table) -> str:
-    """Return the caption and the first rows, with each interval beside its figure."""
+def cells(table: Table) -> list[list[str]]:
+    """Return the header and the first rows as plain text, with each interval beside its figure."""
     names = table.rows.column_names
-    ends = {f"{name}_{end}" for name in names for end in ("low", "high")}
-    shown = {name: str(table.rows[name].type) in ("float", "double") for name in names if name not in ends}
-    cells = [[escape(name.replace("_", " ")) for name in shown], ["---"] * len(shown)]
-    for row in table.rows.slice(0, MOST_ROWS).to_pylist():
-        cells.append([_cell(name, row, is_figure) for name, is_figure in shown.items()])
-    body = "\n".join(f"| {' | '.join(line)} |" for line in cells) if len(table.rows) else "None."
+    hidden = {"key", *(f"{name}_{end}" for name in names for end in ("low", "high"))}
+    shown = {name: str(table.rows[name].type) in ("float", "double") for name in names if name not in hidden}
+    rows = table.rows.slice(0, MOST_ROWS).to_pylist()
+    body = [[_cell(name, row, is_figure) for name, is_figure in shown.items()] for row in rows]
+    return [[name.replace("_", " ") for name in shown], *body]
+
+
+def _page(table: Table, caption: str, lines: list[str]) -> str:
     more = len(table.rows) - MOST_ROWS
     rest = f"\n\n{more:,} more rows are in the stored run." if more > 0 else ""
-    return f"{escape(table.caption)}\n\n{body}{rest}\n"
+    body = "\n".join(lines) if len(table.rows) else "None."
+    return f"{caption}\n\n{body}{rest}\n"
+
+
+def to_markdown(table: Table) -> str:
+    """Return the caption and the first rows."""
+    header, *rows = (list(map(escape, line)) for line in cells(table))
+    lines = [f"| {' | '.join(line)} |" for line in (header, ["---"] * len(header), *rows)]
+    return _page(table, escape(table.caption), lines)
+
+
+def to_text(table: Table) -> str:
+    """Return the caption and the first rows in columns, with no character that would steer a terminal."""
+    lines = [[printable(cell) for cell in line] for line in cells(table)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    aligned = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
+    return _page(table, printable(table.caption), aligned)

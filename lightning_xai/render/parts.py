@@ -17,7 +17,8 @@ from lightning_xai.model.pixels import PixelSpace
 from lightning_xai.records.columns import to_numpy
 from lightning_xai.records.report import Bar, Card
 from lightning_xai.render.fonts import lettering
-from lightning_xai.render.pictures import AGAINST, FOR, picture, stretch_labels
+from lightning_xai.render.heat import AGAINST, FOR, stretch_labels
+from lightning_xai.render.pictures import picture
 
 _SIDE, _MOST_BARS, _MOST_CLASSES = 168, 6, 3
 

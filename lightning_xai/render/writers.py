@@ -9,7 +9,7 @@ from PIL import Image
 from tensorboard.compat.proto.summary_pb2 import Summary
 
 from lightning_xai.records.names import file_name
-from lightning_xai.records.report import Curves, Deck, Figure, Report, Sheet, Tile
+from lightning_xai.records.report import Curves, Deck, Figure, Report, Sheet, Table, Tile
 from lightning_xai.records.run import write_file
 from lightning_xai.render.cards import draw_deck
 from lightning_xai.render.markdown import to_markdown
@@ -32,11 +32,12 @@ class Pages:
 
     pictures: dict[str, Summary.Image] = field(default_factory=dict)
     texts: dict[str, str] = field(default_factory=dict)
+    tables: dict[str, Table] = field(default_factory=dict)
 
     def add(self, report: Report, prefix: str = "") -> None:
         """Render all of a report."""
         for name, table in report.tables.items():
-            self.texts[prefix + name] = to_markdown(table)
+            self.tables[prefix + name], self.texts[prefix + name] = table, to_markdown(table)
         for name, figure in report.figures.items():
             image, encoded = draw(figure), io.BytesIO()
             image.save(encoded, "PNG", compress_level=2)

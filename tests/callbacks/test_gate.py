@@ -156,7 +156,7 @@ def test_limits_on_the_change_from_a_baseline(score, passes):
 
 def test_a_baseline_without_the_scalar_fails_at_once():
     gate = xai.Gate("fgsm/val/accuracy", baseline=fit(xai.Recorder()).log_dir, max_drop=0.1)
-    with pytest.raises(ValueError, match="baseline run has no scalar"):
+    with pytest.raises(ValueError, match="has no scalar 'fgsm/val/accuracy'"):
         fit(xai.FGSM(), gate)
 
 

@@ -55,10 +55,9 @@ def test_any_bands_and_axes(shape):
     axes = len(shape) - 1
     convolution, pool = getattr(nn, f"Conv{axes}d"), getattr(nn, f"AdaptiveAvgPool{axes}d")
     net = nn.Sequential(convolution(shape[0], 4, 3), nn.ReLU(), pool(1), nn.Flatten(), nn.Linear(4, 3))
+    callbacks = [one for one in every_observer() if axes == 2 or not isinstance(one, xai.MapQuality)]
     inputs, labels = torch.rand(6, *shape), torch.arange(6) % 3
-    report = evaluate(
-        net, torch.utils.data.DataLoader(list(zip(inputs, labels, strict=True)), 4), *every_observer()
-    )
+    report = evaluate(net, torch.utils.data.DataLoader(list(zip(inputs, labels, strict=True)), 4), *callbacks)
     for name in ("saliency", "grad_cam", "occlusion"):
         rows = report.arrays[f"{name}/val/ids"].astype(int)
         expected = getattr(F, name)(net, inputs, labels).values[rows]

@@ -1,18 +1,23 @@
 """Runs all observers of a Trainer through each pass, so that their order in the list changes nothing."""
 
 import time
+import uuid
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import pyarrow as pa
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_xai.callbacks.base import Observer, observers_of
+from lightning_xai.callbacks.engine.loggers import send_scalars
 from lightning_xai.callbacks.engine.passes import Pass
+from lightning_xai.callbacks.engine.previews import Previews
 from lightning_xai.callbacks.engine.publishing import (
     log_scalars,
     logged_step,
@@ -30,7 +35,7 @@ from lightning_xai.model.classifier import Classifier
 from lightning_xai.model.isolation import private_randomness
 from lightning_xai.model.listener import Listener
 from lightning_xai.records.ledger import CORE_COLUMNS, SampleMismatch
-from lightning_xai.records.report import Report, Tile
+from lightning_xai.records.report import ALARM, Report, Tile
 from lightning_xai.records.run import StoredPass, commit_pass, new_pass, write_pass
 from lightning_xai.render.writers import Pages
 
@@ -62,12 +67,17 @@ class Conductor:
         self._listener: Listener | None = None
         self._recordings: list[Recording] = []
         self._before_step: tuple[Any, Reading] | None = None
-        self._written: list[tuple[StoredPass, Pages, list[str]]] = []
+        self._written: list[tuple[StoredPass, Pages]] = []
         self._last_loader: int | None = None
         self._proven: set[str] = set()
+        self._left_out = {
+            o.name for o in self._observers if o.optional and o.calls_model and is_sharded(trainer)
+        }
         self._unlogged: dict[str, float] = {}
         self._overflow: set[str] = set()
         self._listening = ExitStack()
+        self._call = uuid.uuid4().hex[:12]
+        self._previews: dict[str, Previews] = defaultdict(partial(Previews, recorder.previews))
         self._told_where = False
 
     def start(self, module: LightningModule, kind: str, loaders: Any) -> None:
@@ -75,6 +85,9 @@ class Conductor:
         trainer, recorder = self._trainer, self._recorder
         self.report, self.faults, self._last_loader = Report(), {}, None
         self.due = [one for one in self._observers if trainer.sanity_checking or one.is_due(trainer)]
+        self.due = [one for one in self.due if one.name not in self._left_out]
+        if self.due and recorder not in self.due:
+            self.due.insert(0, recorder)
         if self._listener is None:
             root = getattr(module, "evaluated_model", module)
             precision = trainer.precision_plugin.forward_context
@@ -115,13 +128,15 @@ class Conductor:
         if loader != self._last_loader:
             self._listener.restart()
         held, self._before_step, self._last_loader = self._before_step, None, loader
-        replay = any(observer.calls_model for observer in self.due)
         with private_randomness():
             with self._timed(self._recorder, recordings[0]):
                 # A step that takes the iterator fetches its own batch, after `before_step`.
                 reading = held[1] if held and held[0] is batch else self._reader.read(batch)
-                logits = self._listener.hear(calls, output, reading.inputs, reading.original, replay)
-                model = self._listener.classifier(calls) if replay else None
+                logits, model = self._listener.hear(calls, output, reading.inputs, reading.original), None
+            for observer in self._working(recordings[0]):
+                if observer.calls_model and model is None:
+                    with self._turn(observer, recordings[0]):
+                        model = self._listener.classifier(calls, reading.inputs, reading.original)
             for recording in recordings:
                 with self._timed(self._recorder, recording):
                     samples = recording.record(reading, logits, model)
@@ -129,9 +144,17 @@ class Conductor:
                         continue
                     if any(observer.uses_probes for observer in self.due):
                         self._recorder.offer_probes(samples, recording.current)
+                    if not recording.current.rehearsal:
+                        self._previews[recording.stage.name].offer(
+                            samples, recording.current, self._batches(loader)
+                        )
                 for observer in self._working(recording):
                     with self._turn(observer, recording):
                         recording.add_columns(observer.name, observer.measure(samples, recording.current))
+
+    def _batches(self, loader: int) -> float:
+        counts = self._trainer.num_test_batches if self._trainer.testing else self._trainer.num_val_batches
+        return float(counts[loader] if isinstance(counts, list) else counts)
 
     def _of_loader(self, loader: int) -> list[Recording]:
         return [recording for recording in self._recordings if recording.stage.index == loader]
@@ -144,13 +167,29 @@ class Conductor:
                 with self._timed(self._recorder, recording):
                     if not recording.close():
                         continue
+                    previews = (
+                        None
+                        if recording.current.rehearsal
+                        else self._previews[recording.stage.name].collect(recording.current)
+                    )
                 for observer in self._working(recording):
                     with self._turn(
                         observer, recording, recording.current.model if observer.calls_model else None
                     ):
                         observer.finish(recording.current)
-                scalars, recording.faults = on_first_rank(self._trainer, partial(self._conclude, recording))
+                scalars, recording.faults = on_first_rank(
+                    self._trainer, partial(self._conclude, recording, previews)
+                )
                 self.report.scalars.update(scalars)
+                for observer in self.due:
+                    if (
+                        observer.optional
+                        and observer.name in recording.faults.keys() - self._proven - self._left_out
+                    ):
+                        rank_zero_info(
+                            f"{type(observer).__name__} is left out: {recording.faults[observer.name]}"
+                        )
+                        self._left_out.add(observer.name)
                 self.faults.update(
                     {f"{name}/{recording.current.stage}": f for name, f in recording.faults.items()}
                 )
@@ -159,9 +198,9 @@ class Conductor:
         if not self._trainer.sanity_checking:
             self._proven.update(observer.name for observer in self.due)
             self._unlogged = log_scalars(module, self.report.scalars)
-            self._overflow.update(self._unlogged)
+            self._overflow.update(name for name in self._unlogged if "=" in name)
 
-    def _conclude(self, recording: Recording) -> tuple[dict[str, float], dict[str, str]]:
+    def _conclude(self, recording: Recording, previews: pa.Table) -> tuple[dict[str, float], dict[str, str]]:
         current, report, pages = recording.current, Report(), Pages()
         for observer in self._working(recording):
             with self._turn(observer, recording):
@@ -172,15 +211,27 @@ class Conductor:
         reported = [observer.name for observer in self._working(recording)]
         if not current.rehearsal:
             with self._timed(self._recorder, recording), self._on_disk():
-                findings = [Tile(None, [line]) for line in report.findings.values()]
+                ordered = sorted(report.findings.items(), key=lambda item: ALARM not in item[0])
+                findings = [
+                    Tile(None, [line], "wrong" if ALARM in name else "plain") for name, line in ordered
+                ]
                 pages.add_overview(f"{current.stage}/findings", f"Findings, epoch {current.epoch}", findings)
-                location = new_pass(self._folder)
-                write_pass(location, current.ledger, report)
-                captions = {tag: table.caption for tag, table in report.tables.items()}
-                about = (current.stage, current.epoch, 0, self._recorder.seed, current.class_names)
-                self._written.append(
-                    (StoredPass(location, *about, report.scalars, captions), pages, reported)
+                kinds = {observer.name: type(observer).__name__ for observer in self._working(recording)}
+                stored = StoredPass(
+                    location=new_pass(self._folder),
+                    stage=current.stage,
+                    epoch=current.epoch,
+                    step=0,
+                    seed=self._recorder.seed,
+                    class_names=current.class_names,
+                    scalars=report.scalars,
+                    tables={tag: table.caption for tag, table in report.tables.items()},
+                    callbacks=kinds,
+                    findings=report.findings,
+                    series=f"{self._call}-{current.stage}",
                 )
+                write_pass(stored, current.ledger, report, previews)
+                self._written.append((stored, pages))
         for name in reported:
             report.scalars[f"{name}/{current.stage}/seconds"] = recording.seconds[name]
         report.ledgers[current.stage] = current.ledger
@@ -192,14 +243,14 @@ class Conductor:
         written, self._written = self._written, []
         unlogged, self._unlogged = self._unlogged, {}
         for logger in self._trainer.loggers if unlogged else ():
-            logger.log_metrics(unlogged, logged_step(self._trainer))
+            send_scalars(logger, unlogged, logged_step(self._trainer))
         users = users_scalars(self._trainer, {observer.name for observer in self._observers})
-        for stored, pages, reported in written:
+        for stored, pages in written:
             stored = replace(stored, step=logged_step(self._trainer), scalars=users | stored.scalars)
             with self._on_disk():
                 commit_pass(stored)
                 for observer in self._observers:
-                    if observer.name in reported:
+                    if observer.name in stored.callbacks:
                         observer.remember(stored)
                 self._recorder.retain(stored, self._observers)
                 if (
@@ -207,7 +258,7 @@ class Conductor:
                     and not self._told_where
                 ):
                     self._told_where = True
-                    rank_zero_info(f"No TensorBoard logger: pictures and tables are in {self._folder}/passes")
+                    rank_zero_info(f"No logger takes pictures and tables: they are in {self._folder}/passes")
 
     def close(self) -> None:
         """End the Trainer's call, also after an exception."""
@@ -241,6 +292,9 @@ class Conductor:
                 yield
         except Exception as error:
             later = observer.name in self._proven and not isinstance(error, SampleMismatch)
+            if observer.optional and not later:
+                recording.faults[observer.name] = str(error)
+                return
             if not self._training or not (later or out_of_memory(error) or isinstance(error, OSError)):
                 raise
             fault = recording.faults[observer.name] = f"{type(error).__name__}: {error}"

@@ -9,12 +9,11 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from lightning_xai.functional.slicing import check_length
 from lightning_xai.maskers.regions import region_mask
 from lightning_xai.model.classifier import take
 from lightning_xai.model.outputs import as_classes
 from lightning_xai.model.pixels import map_shape
-from lightning_xai.records.columns import as_column, to_numpy
+from lightning_xai.records.columns import as_column, check_length, to_numpy
 from lightning_xai.records.ledger import CORE_COLUMNS
 from lightning_xai.records.names import suggest
 

@@ -90,6 +90,8 @@ class Recording:
             reading.attributes,
             reading.regions,
             model,
+            np.flatnonzero(real),
+            len(real),
         )
 
     def add_columns(self, owner: str, columns: Mapping[str, Any]) -> None:

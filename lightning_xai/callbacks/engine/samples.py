@@ -42,6 +42,8 @@ class Batch:
         attributes: A column per attribute.
         regions: A mask per sample for each named region.
         verified: The model, where any callback calls it.
+        rows: Where these samples stand in the step's batch.
+        size: How many that had.
     """
 
     inputs: Any
@@ -53,6 +55,8 @@ class Batch:
     attributes: dict[str, pa.Array]
     regions: dict[str, Tensor]
     verified: Classifier | None
+    rows: np.ndarray
+    size: int
 
     @property
     def model(self) -> Classifier:

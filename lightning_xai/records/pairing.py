@@ -5,12 +5,9 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from scipy.signal import convolve
 from scipy.special import bdtr
-from scipy.stats import binom
 
-from lightning_xai.functional.slicing import check_length, group_codes
-from lightning_xai.records.columns import as_column
+from lightning_xai.records.columns import as_column, check_length, group_codes
 from lightning_xai.records.ledger import match_ids
 from lightning_xai.records.names import check_choice
 
@@ -69,7 +66,7 @@ def paired_errors(
         >>> table.only_a, round(table.p_value, 4)
         (5, 0.0625)
     """
-    a, b = _as_flags(correct_a, "correct_a"), _as_flags(correct_b, "correct_b")
+    a, b = as_flags(correct_a, "correct_a"), as_flags(correct_b, "correct_b")
     ids = None if ids_a is None else as_column(ids_a, "`ids_a`")
     if ids is not None:
         check_length("`ids_a`", len(ids), len(a))
@@ -87,7 +84,8 @@ def paired_errors(
     return PairedTable(both_right, only_a, only_b, both_wrong, _sign_flip_test(leads), cells, ids)
 
 
-def _as_flags(values: Any, name: str) -> np.ndarray:
+def as_flags(values: Any, name: str) -> np.ndarray:
+    """Return whether each sample is right, from booleans, or zeros and ones, in any container."""
     flags = np.asarray(as_column(values, f"`{name}`"))
     if flags.dtype != bool and not np.isin(flags, (0, 1)).all():
         raise ValueError(f"`{name}` must be True or False for each sample. Pass `predictions == labels`.")
@@ -100,6 +98,9 @@ def _sign_flip_test(leads: np.ndarray) -> float:
     smaller = int(min(leads[leads > 0].sum(), -leads[leads < 0].sum()))
     if len(sizes) <= 1:
         return min(2 * float(bdtr(smaller // sizes[0], counts[0], 0.5)), 1.0) if len(sizes) else 1.0
+    from scipy.signal import convolve  # slow to import, and only groups need them
+    from scipy.stats import binom
+
     chances = np.ones(1)  # of each total that one side may collect, up to the one observed
     for size, count in zip(sizes, counts, strict=True):
         step = np.zeros(size * count + 1)

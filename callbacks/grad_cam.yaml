@@ -1,0 +1,6 @@
+trainer:
+  callbacks:
+    - class_path: lightning_xai.GradCAM
+      init_args:
+        variant: auto
+        samples: all

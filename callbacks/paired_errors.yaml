@@ -1,0 +1,5 @@
+trainer:
+  callbacks:
+    - class_path: lightning_xai.PairedErrors
+      init_args:
+        reference: best

@@ -1,0 +1,6 @@
+trainer:
+  callbacks:
+    - class_path: lightning_xai.Saliency
+      init_args:
+        score: logit
+        samples: probes

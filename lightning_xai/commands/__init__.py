@@ -1,0 +1,1 @@
+"""The subcommands of `lightning-xai`. They read stored runs, and import no torch."""

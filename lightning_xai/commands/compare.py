@@ -1,0 +1,51 @@
+"""`lightning-xai compare`."""
+
+import json
+from pathlib import Path
+
+import pyarrow as pa
+
+from lightning_xai.records.comparing import Comparison
+from lightning_xai.records.pairing import CELLS
+from lightning_xai.records.report import Table
+from lightning_xai.records.run import load_run
+from lightning_xai.render.markdown import to_markdown, to_text
+
+_FORMATS = {".md": "markdown", ".json": "json", ".html": "html"}
+
+
+def main(run_a: str, run_b: str, format: str | None, output: Path | None, stage: str | None) -> None:
+    """Compare the last passes of one stage."""
+    format = format or _FORMATS.get(output.suffix if output else "", "text")
+    first, second = load_run(run_a), load_run(run_b)
+    a = first.last(stage)
+    both = Comparison.of(a, second.last(a.stage))
+    slices, conditions = both.by_slice(), both.conditions()
+    cells = dict(zip(CELLS, both.overall.counts, strict=True)) | {"p_value": both.overall.p_value}
+    if format == "html":
+        from lightning_xai.commands.report import run_name
+        from lightning_xai.dashboard.report import html_report
+
+        name, other = f"A: {run_name(run_a)}", f"B: {run_name(run_b)}"
+        start = {"tab": "Paired errors", "stage": a.stage, "against": other, "beside": other}
+        text = html_report({name: first, other: second}, 2, start)
+    elif format == "json":
+        sides = {"a": {"run": run_a, "epoch": a.epoch}, "b": {"run": run_b, "epoch": both.b.epoch}}
+        text = json.dumps(
+            {**sides, "stage": a.stage, "paired": cells, "slices": slices, "conditions": conditions}, indent=1
+        )
+    else:
+        about = f"Stage {a.stage}. A is {run_a}, epoch {a.epoch}. B is {run_b}, epoch {both.b.epoch}."
+        parts = {
+            about: [cells],
+            "By slice. P-values are exact, and not corrected for the number of slices.": slices,
+            "Accuracy under each condition.": conditions,
+        }
+        write = to_markdown if format == "markdown" else to_text
+        text = "\n".join(
+            write(Table(caption, pa.Table.from_pylist(rows))) for caption, rows in parts.items() if rows
+        )
+    if output:
+        output.write_text(text, "utf-8")
+    else:
+        print(text)

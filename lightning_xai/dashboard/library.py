@@ -1,0 +1,65 @@
+"""The runs that may be shown. A request can name only these, so it never chooses a path."""
+
+import os
+import time
+from collections.abc import Callable, Mapping
+
+from fsspec.core import url_to_fs
+
+from lightning_xai.records.run import Run, StoredPass, read_run, xai_folder
+
+_DEEPEST, _SECONDS_FRESH = 8, 1.0
+
+
+class Library:
+    """Runs by name. A completed pass never changes, so each is read once.
+
+    Args:
+        find: Returns the `xai` folder of each run, by name.
+    """
+
+    def __init__(self, find: Callable[[], Mapping[str, str]]) -> None:
+        self._find, self._read_at = find, -_SECONDS_FRESH
+        self._runs: dict[str, Run] = {}
+
+    @staticmethod
+    def under(log_dir: str) -> "Library":
+        """Return the runs under a log directory, named as TensorBoard names them."""
+        system, root = url_to_fs(os.path.expanduser(log_dir))  # noqa: PTH111
+
+        def find() -> dict[str, str]:
+            found = {}
+            system.invalidate_cache()
+            for folder, below, _ in system.walk(root, maxdepth=_DEEPEST):
+                if "xai" in below and system.isdir(f"{folder}/xai/passes"):
+                    below.remove("xai")
+                    where = system.unstrip_protocol(folder) if "://" in log_dir else folder
+                    found[folder.removeprefix(root).strip("/") or "."] = xai_folder(where)
+            return found
+
+        return Library(find)
+
+    def runs(self) -> dict[str, Run]:
+        """Return the runs that have a pass, as they are now."""
+        if time.monotonic() - self._read_at >= _SECONDS_FRESH:
+            runs = {
+                name: read_run(folder, self._runs.get(name)) for name, folder in sorted(self._find().items())
+            }
+            self._runs, self._read_at = (
+                {name: run for name, run in runs.items() if run.passes},
+                time.monotonic(),
+            )
+        return self._runs
+
+    def run(self, name: str) -> Run:
+        """Return a run by its name."""
+        if (run := self._runs.get(name) or self.runs().get(name)) is None:
+            raise ValueError(f"There is no run {name!r}.")
+        return run
+
+    def stored(self, name: str, number: int) -> StoredPass:
+        """Return a pass by its run and its number."""
+        for stored in self.run(name).passes:
+            if stored.number == number:
+                return stored
+        raise ValueError(f"Run {name!r} has no pass {number!r}.")

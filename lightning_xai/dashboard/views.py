@@ -1,0 +1,198 @@
+"""The answers to the page's questions. A question is a JSON list: the name of a view, and its arguments."""
+
+import json
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lightning_xai.dashboard.library import Library
+from lightning_xai.records import ledger
+from lightning_xai.records.columns import as_texts, positions_in
+from lightning_xai.records.comparing import Comparison, slice_columns
+from lightning_xai.records.evidence import as_json, decode_picture
+from lightning_xai.records.pairing import CELLS
+from lightning_xai.records.run import StoredPass, load_verdict
+from lightning_xai.render.heat import overlay
+
+PAGE, TABLE_PAGE = 24, 50
+SIGNED = ("Occlusion", "LIME", "IntegratedGradients")
+_VIEWS = ("runs", "summary", "history", "verdict", "slices", "errors", "paired", "cell", "probes", "table")
+
+
+class Views:
+    """Each public method but `answer` is a view. `run` and `number` name a pass."""
+
+    def __init__(self, library: Library) -> None:
+        self._library = library
+        self._comparison = lru_cache(2)(Comparison.of)
+        self._ledger = lru_cache(2)(StoredPass.ledger)
+
+    def answer(self, question: str) -> dict[str, Any]:
+        """Return a view as plain data, or `{"error": why}`."""
+        try:
+            view, *arguments = json.loads(question)
+            if view not in _VIEWS:
+                raise ValueError(f"There is no view {view!r}.")
+            return dict(as_json(getattr(self, view)(*arguments)))
+        except (ValueError, TypeError, LookupError, OSError) as error:
+            return {"error": str(error)}
+
+    def runs(self) -> dict[str, Any]:
+        """Return every run's passes."""
+        return {
+            "runs": [
+                {
+                    "name": name,
+                    "passes": [{"number": p.number, "stage": p.stage, "epoch": p.epoch} for p in run.passes],
+                }
+                for name, run in self._library.runs().items()
+            ]
+        }
+
+    def summary(self, run: str, number: int) -> dict[str, Any]:
+        """Return a pass's callbacks, findings, sheets, curves and the captions of its tables."""
+        stored = self._library.stored(run, number)
+        sheets = {name: one for name, one in stored.evidence().items() if "words" not in one}
+        return {
+            "callbacks": stored.callbacks,
+            "findings": stored.findings,
+            "tables": stored.tables,
+            "sheets": sheets,
+        }
+
+    def history(self, run: str, stage: str) -> dict[str, Any]:
+        """Return the scalars of a stage over its passes, but for those of single slices."""
+        passes = [stored for stored in self._library.run(run).passes if stored.stage == stage]
+        names = dict.fromkeys(name for stored in passes for name in stored.scalars if "=" not in name)
+        scalars = {name: [stored.scalars.get(name) for stored in passes] for name in names}
+        return {
+            "numbers": [p.number for p in passes],
+            "epochs": [p.epoch for p in passes],
+            "scalars": scalars,
+        }
+
+    def verdict(self, run: str) -> dict[str, Any]:
+        """Return the gates' verdicts."""
+        return load_verdict(self._library.run(run).folder) or {"gates": [], "finished": True}
+
+    def slices(self, run: str, number: int, callback: str) -> dict[str, Any]:
+        """Return a SliceMetrics' table."""
+        stored = self._library.stored(run, number)
+        name = f"{callback}/{stored.stage}/table"
+        return {"rows": stored.table(name).to_pylist(), "caption": stored.tables[name]}
+
+    def table(self, run: str, number: int, name: str, page: int) -> dict[str, Any]:
+        """Return a page of any table."""
+        table = self._library.stored(run, number).table(name)
+        rows = table.slice(page * TABLE_PAGE, TABLE_PAGE)
+        if "id" in rows.column_names:
+            rows = rows.set_column(rows.column_names.index("id"), "id", [as_texts(ledger.column(rows, "id"))])
+        figures = [pa.types.is_floating(kind) for kind in rows.schema.types]
+        cells = list(zip(*(column.to_pylist() for column in rows.columns), strict=True))
+        return {
+            "columns": rows.column_names,
+            "figures": figures,
+            "cells": cells,
+            "count": len(table),
+            "size": TABLE_PAGE,
+        }
+
+    def errors(self, run: str, number: int, callback: str, key: str | None, page: int) -> dict[str, Any]:
+        """Return a page of the errors in a slice, or in the whole pass."""
+        stored = self._library.stored(run, number)
+        rows = self._ledger(stored)
+        chosen = ~ledger.correct(rows)
+        if key is not None:
+            inside = (
+                np.asarray(c.indices) == c.dictionary.index(key).as_py()
+                for c in slice_columns(rows, callback)
+            )
+            chosen &= np.any(list(inside), axis=0)
+        return _page([stored], [rows], chosen, page)
+
+    def paired(self, run: str, number: int, other_run: str, other_number: int) -> dict[str, Any]:
+        """Return the four cells of two passes, overall and per slice."""
+        both = self._comparison(
+            self._library.stored(run, number), self._library.stored(other_run, other_number)
+        )
+        return {
+            "cells": dict(zip(CELLS, both.overall.counts, strict=True)),
+            "slices": both.by_slice(),
+            "conditions": both.conditions(),
+        }
+
+    def cell(
+        self, run: str, number: int, other_run: str, other_number: int, cell: str, page: int
+    ) -> dict[str, Any]:
+        """Return a page of the samples in one of the four cells."""
+        both = self._comparison(
+            self._library.stored(run, number), self._library.stored(other_run, other_number)
+        )
+        return _page(
+            [both.a, both.b], [both.rows, both.others], both.overall.cells == CELLS.index(cell), page
+        )
+
+    def probes(self, run: str, number: int, callback: str) -> dict[str, Any]:
+        """Return each probe's picture and map, or its card, with its drift."""
+        stored = self._library.stored(run, number)
+        prefix = f"{callback}/{stored.stage}/"
+        arrays, evidence, previews = stored.arrays(prefix), stored.evidence(), stored.previews()
+        table = stored.table(prefix + ("rules" if "conditions" in arrays else "probes")).to_pylist()
+        drifts, probes = {row["id"]: row.get("drift") for row in table}, []
+        pictures = dict(zip(*previews.select(["id", "picture"]).to_pydict().values(), strict=True))
+        for row, key in enumerate(arrays["ids"].tolist()):
+            probe = {"id": key, "drift": drifts[key], "card": evidence.get(f"{prefix}cards/{key}")}
+            probe |= {name: _class_name(stored, arrays[f"{name}s"][row]) for name in ("label", "prediction")}
+            if "maps" in arrays and (picture := pictures.get(key)):
+                values = arrays["maps"][row][tuple(map(slice, arrays["shapes"][row]))]
+                probe["empty"] = not (values.any() and np.isfinite(values).all())
+                probe |= {
+                    "picture": picture,
+                    "map": overlay(decode_picture(picture), values, stored.callbacks[callback] in SIGNED),
+                }
+            probes.append(probe)
+        return {
+            "probes": probes,
+            "caption": stored.tables.get(f"{prefix}probes", "").partition(" of the probes")[0],
+        }
+
+
+def _class_name(stored: StoredPass, index: int) -> str:
+    return stored.class_names[index] if index >= 0 else "NaN"
+
+
+def _page(passes: list[StoredPass], ledgers: list[pa.Table], chosen: np.ndarray, page: int) -> dict[str, Any]:
+    """Return some of the chosen samples: those with a preview first, and then by confidence."""
+    rows, previews = np.flatnonzero(chosen), pa.concat_tables(stored.previews() for stored in passes)
+    ids = ledger.column(ledgers[0], "id").take(rows).cast(pa.string())
+    places = positions_in(ids, ledger.column(previews, "id"))
+    keys = pa.table(
+        {"bare": places < 0, "confidence": ledger.column(ledgers[0], "confidence").take(rows), "row": rows}
+    )
+    order = [("bare", "ascending"), ("confidence", "descending"), ("row", "ascending")]
+    samples = []
+    for index in (
+        pc.select_k_unstable(keys, (page + 1) * PAGE, order)[page * PAGE :].to_pylist() if len(rows) else ()
+    ):
+        own = [table.slice(rows[index], 1).to_pylist()[0] for table in ledgers]
+        said = [
+            {
+                "prediction": _class_name(p, row["prediction"]),
+                "confidence": row["confidence"],
+                "right": row["prediction"] == row["label"],
+            }
+            for p, row in zip(passes, own, strict=True)
+        ]
+        preview = previews.slice(places[index], 1).to_pylist()[0] if places[index] >= 0 else {}
+        samples.append(
+            {
+                **preview,
+                "id": ids[index].as_py(),
+                "label": _class_name(passes[0], own[0]["label"]),
+                "said": said,
+            }
+        )
+    return {"samples": samples, "count": len(rows), "size": PAGE}

@@ -1,0 +1,96 @@
+"""Whether a gradient attack can be believed (Athalye, Carlini and Wagner, 2018)."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_xai.functional.attack import Audit, Norm, Target, as_attacked
+from lightning_xai.functional.explanation import Classes
+from lightning_xai.model.classifier import Model
+from lightning_xai.model.pixels import Bounds, Normalize, PixelSpace
+from lightning_xai.records.names import check_count
+
+_SCALES = (1 / 8, 1, 1 / 64)  # of epsilon; half precision needs the second, and a very curved model the third
+_TOLERANCE, _BISECTIONS = 10, 8
+
+
+def check_gradients(target: Target, rows: Tensor, epsilon: float, queries: int, seed: int) -> Audit:
+    """Audit some samples of a batch under attack. An honest gradient costs one forward pass."""
+    for scale in _SCALES:
+        if len(rows):
+            rows = rows[~_holds(target, rows, scale * epsilon)]
+    misleading = torch.isin(target.everyone, rows)
+    broken = _search(target, rows, epsilon, queries, seed) if len(rows) and queries else rows[:0]
+    return Audit(misleading, torch.isin(target.everyone, broken))
+
+
+def _holds(target: Target, rows: Tensor, step: float) -> Tensor:
+    ratio = (target.ask(rows, lambda part: target.one_step(rows[part], step))[1] - target.loss[rows]) / (
+        step * target.slope[rows]
+    )
+    return (ratio > 1 / _TOLERANCE) & (ratio < _TOLERANCE)
+
+
+def _search(target: Target, rows: Tensor, epsilon: float, queries: int, seed: int) -> Tensor:
+    """From random signs, keep each flip of a block of them that raises the loss. Return who broke."""
+    generator, size = np.random.default_rng(seed), target.inputs[0].numel()
+    signs = target.inputs.new_tensor(generator.choice([-1, 1], size)).repeat(len(rows), 1)
+    best, broken = torch.full_like(target.loss[rows], -torch.inf), []
+    for query in range(queries):
+        length = max(size >> (1 + 6 * query // queries), 1)
+        start, trial = int(generator.integers(size - length + 1)), signs.clone()
+        trial[:, start : start + length] *= -1
+        changed = target.move(rows, epsilon * trial.view(-1, *target.inputs.shape[1:]), epsilon)
+        said, loss = target.ask(rows, changed.__getitem__)
+        signs, best = torch.where((loss > best)[:, None], trial, signs), torch.maximum(loss, best)
+        held = said == target.labels[rows]
+        broken.append(rows[~held])
+        rows, signs, best = rows[held], signs[held], best[held]
+        if not len(rows):
+            break
+    return torch.cat(broken)
+
+
+def auditor(queries: int | None, seed: int) -> Callable[[Target, Tensor, float], Audit] | None:
+    """Return the audit that `audit_queries` asks for."""
+    if queries is None:
+        return None
+    check_count("audit_queries", queries, 0)
+    return partial(check_gradients, queries=queries, seed=seed)
+
+
+def smallest_epsilon(
+    model: Model,
+    inputs: Tensor | np.ndarray,
+    labels: Classes,
+    *,
+    norm: Norm = "inf",
+    bounds: Bounds | None = (0.0, 1.0),
+    normalize: Normalize | None = None,
+    batch_size: int | None = None,
+) -> Tensor:
+    """Return the shortest step along the gradient that was found to make each prediction wrong, within 4%.
+
+    It is 0 for a sample that is wrong already, and infinite where even a step across the whole range of the
+    pixels is not enough. Costs a gradient and nine forward passes per sample. The arguments are `pgd`'s.
+    """
+    space, classifier = PixelSpace.of(normalize, bounds), as_attacked(model, inputs)
+    with classifier.observed():
+        target = Target(classifier, inputs, labels, (0.0,), space, norm, batch_size)
+        pixels = space.to_pixels(target.inputs).flatten(1)
+        span = (
+            pixels.amax(1) - pixels.amin(1)
+            if bounds is None or np.isinf(bounds).any()
+            else pixels.new_tensor(bounds[1] - bounds[0])
+        )
+        high = (span * (pixels.shape[1] ** 0.5 if norm == "l2" else 1)).expand(len(pixels))
+        low, found = high * 1e-4, torch.full_like(high, torch.inf)
+        for turn in range(_BISECTIONS + 1):
+            step = (low * high).sqrt() if turn < _BISECTIONS else high
+            changed = target.one_step(target.everyone, step.view(-1, *[1] * (target.inputs.ndim - 1)))
+            wrong = target.ask(target.everyone, changed.__getitem__)[0] != target.labels
+            low, high, found = low.where(wrong, step), step.where(wrong, high), step.where(wrong, found)
+        return found.masked_fill(target.clean != target.labels, 0)

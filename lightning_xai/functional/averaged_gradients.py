@@ -1,0 +1,161 @@
+"""Gradients averaged over many inputs near a sample: Integrated Gradients and SmoothGrad."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_xai.functional.explanation import Classes, Explanation
+from lightning_xai.maskers.fills import Fill, fill_for
+from lightning_xai.model.batching import choose_batch_size, in_batches, logits_in_batches
+from lightning_xai.model.classifier import Classifier, Model
+from lightning_xai.model.gradients import input_gradient
+from lightning_xai.model.outputs import per_sample_classes, resolve_target, target_score, widen
+from lightning_xai.model.tuning import tuned
+from lightning_xai.records.names import check_count
+
+
+@dataclass(frozen=True)
+class IntegratedExplanation(Explanation):
+    """Signed maps, summed over the channels.
+
+    Attributes:
+        difference: (N,): the target's logit for the input, less that for the baseline.
+        completeness_error: (N,): the sum of the map, less `difference`. It shrinks with more steps.
+    """
+
+    difference: Tensor
+    completeness_error: Tensor
+
+
+class _Averager:
+    """Sums, for each sample, something of the gradients at several inputs of its own."""
+
+    def __init__(
+        self,
+        model: Classifier,
+        inputs: Tensor | np.ndarray,
+        target: Classes | None,
+        count: int,
+        batch_size: int | None,
+    ) -> None:
+        batch = model.place(inputs)
+        if batch.ndim == 2 and not batch.is_floating_point():
+            raise TypeError(
+                "This method moves the inputs by small amounts, so they must be floats, not token ids."
+            )
+        self.inputs, self._count, self._size = widen(batch), count, choose_batch_size(batch, batch_size)
+        self._model = tuned(model, self.inputs, 2 * count * len(batch))
+        self.logits = self.ask(self.inputs)
+        self.target = resolve_target(
+            None if target is None else per_sample_classes(target, len(batch), "target"), self.logits
+        )
+
+    def ask(self, inputs: Tensor) -> Tensor:
+        return logits_in_batches(self._model, inputs, self._size)
+
+    def total(
+        self, point: Callable[[Tensor, Tensor], Tensor], term: Callable[[Tensor, Tensor], Tensor]
+    ) -> Tensor:
+        """Return the sum over i of `term(i, gradient at point(sample, i))`."""
+        total = torch.zeros_like(self.inputs)
+
+        def work(rows: slice) -> None:
+            flat = torch.arange(rows.start, rows.stop, device=total.device)
+            sample, index = flat // self._count, flat % self._count
+            _, gradient = input_gradient(
+                self._model.rows(sample),
+                point(sample, index),
+                lambda logits: target_score(logits, self.target[sample], "logit"),
+            )
+            total.index_add_(0, sample, term(index, gradient).contiguous())
+
+        in_batches(work, len(total) * self._count, self._size)
+        return total
+
+
+def integrated_gradients(
+    model: Model,
+    inputs: Tensor | np.ndarray,
+    target: Classes | None = None,
+    *,
+    baseline: Fill = 0.0,
+    steps: int = 50,
+    batch_size: int | None = None,
+) -> IntegratedExplanation:
+    """Return (input - baseline) x the mean gradient on the line between them (Sundararajan et al., 2017).
+
+    Costs `steps` forward and backward passes per sample, at the points of Gauss-Legendre quadrature.
+
+    Args:
+        model: As in `saliency`.
+        inputs: As in `saliency`.
+        target: As in `saliency`.
+        baseline: As in `occlusion`.
+        steps: How many gradients to take.
+        batch_size: As in `saliency`.
+
+    Example:
+        >>> product = lambda x: x[:, 0] * x[:, 1]
+        >>> integrated_gradients(product, torch.tensor([[2.0, 3.0]])).values.round().tolist()
+        [[3.0, 3.0]]
+    """
+    check_count("steps", steps)
+    with (classifier := Classifier.of(model)).observed():
+        averager = _Averager(classifier, inputs, target, steps, batch_size)
+        end, start = averager.inputs, fill_for(averager.inputs, baseline, "baseline")
+        nodes, weights = (
+            end.new_tensor(part).view(-1, *[1] * (end.ndim - 1))
+            for part in np.polynomial.legendre.leggauss(steps)
+        )
+        values = (end - start) * averager.total(
+            lambda sample, index: torch.lerp(start[sample], end[sample], (1 + nodes[index]) / 2),
+            lambda index, gradient: gradient * weights[index] / 2,
+        )
+        scores = [
+            target_score(logits, averager.target, "logit")
+            for logits in (averager.logits, averager.ask(start))
+        ]
+        difference, maps = scores[0] - scores[1], values.sum(1) if end.ndim >= 4 else values
+        return IntegratedExplanation(
+            maps, averager.target, averager.logits, difference, maps.flatten(1).sum(1) - difference
+        )
+
+
+def smooth_grad(
+    model: Model,
+    inputs: Tensor | np.ndarray,
+    target: Classes | None = None,
+    *,
+    num_samples: int = 25,
+    std: float | None = None,
+    seed: int = 0,
+    batch_size: int | None = None,
+) -> Explanation:
+    """Return the mean absolute gradient under Gaussian noise, at its largest channel (Smilkov et al., 2017).
+
+    Costs `num_samples` forward and backward passes per sample.
+
+    Args:
+        model: As in `saliency`.
+        inputs: As in `saliency`.
+        target: As in `saliency`.
+        num_samples: How many noisy copies to make.
+        std: The noise's, in the units of `inputs`. By default 0.15 of each sample's range.
+        seed: Draws the noise. All samples share it, so neither batch size nor order matters.
+        batch_size: As in `saliency`.
+    """
+    check_count("num_samples", num_samples)
+    with (classifier := Classifier.of(model)).observed():
+        averager = _Averager(classifier, inputs, target, num_samples, batch_size)
+        clean, generator = averager.inputs, torch.Generator().manual_seed(seed)
+        noise = torch.randn(num_samples, *clean.shape[1:], generator=generator).to(clean)
+        span = (clean.flatten(1).amax(1) - clean.flatten(1).amin(1)).view(-1, *[1] * (clean.ndim - 1))
+        scale = 0.15 * span if std is None else torch.full_like(span, std)
+        values = averager.total(
+            lambda sample, index: clean[sample] + scale[sample] * noise[index],
+            lambda index, gradient: gradient.abs() / num_samples,
+        )
+        return Explanation(values.amax(1) if clean.ndim >= 4 else values, averager.target, averager.logits)

@@ -1,0 +1,129 @@
+"""Finding slices with more errors than the rest, without being told where to look."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from scipy.special import ndtr
+from scipy.stats import hypergeom
+
+from lightning_xai.functional.intervals import rate
+from lightning_xai.functional.slice_search import Attribute, best_rule, meets
+from lightning_xai.records.columns import check_length, group_codes, scramble
+from lightning_xai.records.names import check_count
+from lightning_xai.records.pairing import as_flags
+
+
+@dataclass(frozen=True)
+class FoundSlice:
+    """A slice whose excess of errors has been confirmed on rows that did not choose it.
+
+    Attributes:
+        name: Its conditions, in words.
+        mask: Which rows are in it.
+        count: How many.
+        error_rate: Among its confirming rows, so that the search has not inflated it.
+        low: The lower end of that rate's 95% interval.
+        high: The upper end.
+        elsewhere: The error rate of the other confirming rows.
+        p_value: One-sided, and corrected for the number of slices tested.
+    """
+
+    name: str
+    mask: np.ndarray = field(repr=False, compare=False)
+    count: int
+    error_rate: float
+    low: float
+    high: float
+    elsewhere: float
+    p_value: float
+
+
+def check_options(max_conditions: int, min_count: int, max_slices: int, alpha: float) -> None:
+    """Raise `ValueError` for an option that `find_slices` cannot work with."""
+    for name, count in (
+        ("max_conditions", max_conditions),
+        ("min_count", min_count),
+        ("max_slices", max_slices),
+    ):
+        check_count(name, count)
+    if not 0 < alpha < 1:
+        raise ValueError(f"`alpha` must lie between 0 and 1, such as 0.05; got {alpha!r}.")
+
+
+def find_slices(
+    correct: Any,
+    attributes: Mapping[str, Any],
+    *,
+    groups: Any = None,
+    max_conditions: int = 3,
+    min_count: int = 10,
+    max_slices: int = 5,
+    alpha: float = 0.05,
+    seed: int = 0,
+) -> list[FoundSlice]:
+    """Search conjunctions of conditions on one half of the rows, and confirm them on the other.
+
+    Each further slice is sought, and confirmed, among the rows that no earlier one holds, so there are no
+    near-duplicates. Where errors are random, anything is found with probability at most `alpha`.
+
+    Args:
+        correct: Whether the model is right on each row.
+        attributes: A value per row, by name, or a DataFrame. Numbers are cut at their twentieths.
+        groups: Rows of one group stay in one half, and count as one piece of evidence.
+        max_conditions: The most conditions in a slice.
+        min_count: The fewest rows of the searched half in a slice.
+        max_slices: The most slices to return.
+        alpha: The chance of any false finding.
+        seed: Halves the rows.
+
+    Example:
+        >>> dark = np.arange(400) % 4 == 0
+        >>> [one.name for one in find_slices(~dark, {"dark": dark, "row": np.arange(400)})]
+        ['dark=True']
+    """
+    check_options(max_conditions, min_count, max_slices, alpha)
+    wrong = ~as_flags(correct, "correct")
+    columns = [Attribute.of(str(name), attributes[name]) for name in attributes]
+    if not columns:
+        raise ValueError("`attributes` must have at least one column to search.")
+    for name, column in zip(attributes, columns, strict=True):
+        check_length(f"Attribute {name!r}", len(column.codes), len(wrong))
+    codes = group_codes(groups, len(wrong))
+    searched = scramble(np.arange(len(wrong)) if codes is None else codes, seed) % np.uint64(2) == 0
+    free = np.ones(len(wrong), bool)
+    proposed: list[tuple[str, np.ndarray, float]] = []
+    while len(proposed) < max_slices:
+        if (
+            rule := best_rule(columns, wrong, np.flatnonzero(searched & free), max_conditions, min_count)
+        ) is None:
+            break
+        mask, rows = meets(columns, rule), ~searched & free
+        chance = _excess_test(wrong[rows], mask[rows], None if codes is None else codes[rows])
+        proposed.append(
+            (" & ".join(columns[index].spans[low, high] for index, low, high in rule), mask, chance)
+        )
+        free = free & ~mask
+    found = []
+    for name, mask, chance in proposed:
+        if (p_value := chance * len(proposed)) <= alpha:
+            inside = mask & ~searched
+            estimate = rate(wrong[inside], None if codes is None else codes[inside])
+            found.append(
+                FoundSlice(
+                    name, mask, int(mask.sum()), *estimate, float(wrong[~mask & ~searched].mean()), p_value
+                )
+            )
+    return sorted(found, key=lambda one: one.p_value)
+
+
+def _excess_test(wrong: np.ndarray, inside: np.ndarray, groups: np.ndarray | None) -> float:
+    """Return Fisher's one-sided p-value; with groups, the larger of it and a score test's by group."""
+    if not inside.any() or inside.all() or not wrong[inside].any():
+        return 1.0
+    exact = float(hypergeom.sf(wrong[inside].sum() - 1, len(wrong), wrong.sum(), inside.sum()))
+    if groups is None or exact == 1:
+        return exact
+    scores = np.bincount(groups, (inside - inside.mean()) * (wrong - wrong.mean()))
+    return max(exact, float(ndtr(-scores.sum() / np.linalg.norm(scores))))

@@ -1,0 +1,160 @@
+"""Pasting parts of donors into samples of other classes, and seeing whose class the model names."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_xai.functional.saliency import saliency
+from lightning_xai.functional.window_scores import Replacer
+from lightning_xai.functional.windows import Size, Windows
+from lightning_xai.maskers.base import Masker
+from lightning_xai.maskers.rows import RowParts
+from lightning_xai.maskers.text import TextMasker, TextParts
+from lightning_xai.model.batching import choose_batch_size, logits_in_batches
+from lightning_xai.model.classifier import Classifier, take
+from lightning_xai.model.outputs import predict
+from lightning_xai.records.columns import to_numpy
+
+PEAK = "each sample's own peak"
+_MOST_WORDS, _LEAST_TEXTS = 64, 3
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """What gets pasted.
+
+    Attributes:
+        names: What to call each.
+        boxes: Where each lies, as (top, left, height, width), if it has one place.
+        classes: (samples, candidates): the class of the donor that each sample gets it from.
+    """
+
+    names: list[str]
+    boxes: list[tuple[int, ...] | None]
+    classes: np.ndarray
+
+
+def pick_donors(labels: np.ndarray, seed: int) -> np.ndarray:
+    """Return for each sample a random one of another class."""
+    if len(np.unique(labels)) < 2:
+        raise ValueError("A donor must be of another class, but all the samples have one label.")
+    generator, donors = np.random.default_rng(seed), np.empty(len(labels), int)
+    for label in np.unique(labels):
+        own = labels == label
+        donors[own] = generator.choice(np.flatnonzero(~own), own.sum())
+    return donors
+
+
+class WindowPaster:
+    """Pastes each window of an image or a signal, or each feature of a row, at its own place."""
+
+    def __init__(
+        self,
+        inputs: Any,
+        labels: np.ndarray,
+        seed: int,
+        window: Size | None,
+        stride: Size | None,
+        masker: Masker | None,
+        peaks: bool,
+    ) -> None:
+        self.donors, self._inputs = pick_donors(labels, seed), inputs
+        self._windows, self._peaks = None, peaks and inputs.ndim == 4
+        boxes: list[tuple[int, ...] | None]
+        if inputs.ndim == 2 and window is None:
+            parts = masker.split(take(inputs, slice(1)))[0] if masker else None
+            names = [
+                str(name) for name in getattr(inputs, "columns", [f"x{n}" for n in range(inputs.shape[1])])
+            ]
+            self._owners = np.arange(inputs.shape[1])
+            if isinstance(parts, RowParts):
+                names, self._owners = [one.name for one in parts.background.features], parts.background.owners
+            boxes = [None] * len(names)
+        else:
+            self._layout = window, stride
+            self._windows = Windows.over(torch.as_tensor(inputs[:1]), window, stride)
+            low, high = self._windows.boxes()
+            boxes = list(map(tuple, np.hstack([low, high - low]).tolist()))
+            size = "x".join(map(str, self._windows.size))
+            names = [f"the {size} window at {', '.join(map(str, corner))}" for corner in low.tolist()]
+        names, boxes = [*names, *[PEAK] * self._peaks], [*boxes, *[None] * self._peaks]
+        self.candidates = Candidates(names, boxes, labels[self.donors, None].repeat(len(names), 1))
+
+    def predictions(self, model: Classifier, rows: np.ndarray, batch_size: int | None) -> np.ndarray:
+        """Return the (rows, candidates) predictions. `model` has the extras of those rows."""
+        inputs, donors = take(self._inputs, rows), take(self._inputs, self.donors[rows])
+        if hasattr(inputs, "iloc"):
+            groups = [inputs.columns[self._owners == owner] for owner in range(self._owners.max() + 1)]
+            pasted = (inputs.assign(**{name: donors[name].array for name in group}) for group in groups)
+            return np.column_stack([model.predictions(frame) for frame in pasted])
+        as_arrays = isinstance(inputs, np.ndarray) and model.module is None
+        inputs, donors = model.place(inputs), model.place(donors)
+        replacer = Replacer(model, inputs, lambda sample, logits: predict(logits), batch_size, as_arrays)
+        if self._windows is None:
+            owners = torch.as_tensor(self._owners, device=inputs.device)
+            return to_numpy(
+                replacer.masks(donors, int(owners.max()) + 1, lambda sample, index: owners != index[:, None])
+            )
+        said = replacer.windows(donors, Windows.over(inputs, *self._layout))
+        if self._peaks:
+            moved = logits_in_batches(
+                model, self.at_peaks(model, inputs, donors), choose_batch_size(inputs, batch_size)
+            )
+            said = torch.column_stack([said, predict(moved)])
+        return to_numpy(said)
+
+    def at_peaks(self, model: Classifier, inputs: Tensor, donors: Tensor) -> Tensor:
+        """Return images with the most salient window of each replaced by its donor's most salient one."""
+        assert self._windows is not None
+        (height, width), pasted = self._windows.size, inputs.clone()
+
+        def peaks(images: Tensor) -> list[tuple[slice, ...]]:
+            mass = F.avg_pool2d(saliency(model, images).values.square()[:, None], (height, width), 1)
+            corners = (divmod(index, mass.shape[3]) for index in mass.flatten(1).argmax(1).tolist())
+            return [
+                (slice(None), slice(top, top + height), slice(left, left + width)) for top, left in corners
+            ]
+
+        for image, donor, here, there in zip(pasted, donors, peaks(inputs), peaks(donors), strict=True):
+            image[here] = donor[there]
+        return pasted
+
+
+class WordPaster:
+    """Puts each of the words that go most with one class in the place of a random word of a text."""
+
+    def __init__(self, inputs: Any, labels: np.ndarray, seed: int, masker: TextMasker) -> None:
+        self._parts, self._seed = [one for one in masker.split(inputs) if isinstance(one, TextParts)], seed
+        shares, found = np.bincount(labels) / len(labels), defaultdict(list)
+        for parts, label in zip(self._parts, labels, strict=True):
+            for word in dict.fromkeys(parts.names):
+                found[word].append(label)
+        excess = {
+            word: (np.bincount(own, minlength=len(shares)) - len(own) * shares) / math.sqrt(len(own))
+            for word, own in found.items()
+            if len(own) >= _LEAST_TEXTS
+        }
+        self._words = sorted(excess, key=lambda word: -excess[word].max())[:_MOST_WORDS]
+        classes = np.array([excess[word].argmax() for word in self._words], int)
+        names = [f"the word {word!r}" for word in self._words]
+        self.candidates = Candidates(names, [None] * len(names), np.tile(classes, (len(labels), 1)))
+
+    def predictions(self, model: Classifier, rows: np.ndarray, batch_size: int | None) -> np.ndarray:
+        """Return the (rows, candidates) predictions; -1 for a text that has no word to give up."""
+        said = np.full((len(rows), len(self._words)), -1)
+        for place, row in enumerate(rows.tolist()):
+            if len(parts := self._parts[row]) and self._words:
+                masks = np.arange(len(parts)) != np.random.default_rng([self._seed, row]).integers(
+                    len(parts), size=(len(self._words), 1)
+                )
+                neighbours = np.column_stack([masks, np.arange(len(masks))])
+                said[place] = parts.replacing(self._words).score(
+                    model.rows([place]), neighbours, Classifier.predictions, batch_size
+                )
+        return said

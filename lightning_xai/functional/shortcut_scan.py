@@ -1,0 +1,143 @@
+"""Which small part of a sample decides the prediction."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from lightning_xai.functional.explanation import Classes
+from lightning_xai.functional.intervals import rates
+from lightning_xai.functional.masking import holds_texts
+from lightning_xai.functional.pasting import Candidates, WindowPaster, WordPaster
+from lightning_xai.functional.windows import Size
+from lightning_xai.maskers.base import Masker
+from lightning_xai.maskers.text import TextMasker
+from lightning_xai.model.batching import logits_in_batches
+from lightning_xai.model.classifier import Classifier, Model
+from lightning_xai.model.outputs import Outputs, check_classes, count_classes, per_sample_classes, predict
+from lightning_xai.model.tuning import tuned
+from lightning_xai.records.columns import group_codes, to_numpy
+
+_CLEAN_BATCH = 32
+
+
+@dataclass(frozen=True)
+class Cue:
+    """A window, a feature or a word, and how often the prediction follows it.
+
+    Attributes:
+        name: Says what it is.
+        box: A window's (top, left, height, width); None for anything else.
+        follow_rate: The share of samples that get the donor's class once they have this part of the donor.
+        low: The lower end of its 95% interval.
+        high: The upper end.
+        count: The samples that it rests on: those that did not get the donor's class anyway.
+        by_class: The follow rate for each class of donor.
+        followers: The rows that followed.
+    """
+
+    name: str
+    box: tuple[int, ...] | None
+    follow_rate: float
+    low: float
+    high: float
+    count: int
+    by_class: dict[int, float] = field(repr=False)
+    followers: np.ndarray = field(repr=False, compare=False)
+
+
+def paster_for(
+    inputs: Any,
+    labels: np.ndarray,
+    seed: int,
+    window: Size | None,
+    stride: Size | None,
+    masker: Masker | None,
+    peaks: bool,
+) -> WindowPaster | WordPaster:
+    """Return what pastes parts of this kind of data."""
+    if isinstance(masker, TextMasker) or holds_texts(inputs):
+        return WordPaster(inputs, labels, seed, masker if isinstance(masker, TextMasker) else TextMasker())
+    return WindowPaster(inputs, labels, seed, window, stride, masker, peaks)
+
+
+def rank_cues(
+    candidates: Candidates, before: np.ndarray, after: np.ndarray, groups: np.ndarray | None
+) -> list[Cue]:
+    """Return the candidates by their follow rate, from the predictions before and after pasting."""
+    cues = []
+    for index, (name, box) in enumerate(zip(candidates.names, candidates.boxes, strict=True)):
+        rows = np.flatnonzero(before != candidates.classes[:, index])
+        if len(rows):
+            donors = candidates.classes[rows, index]
+            follows = after[rows, index] == donors
+            rate = rates(follows, 0 * rows, 1, None if groups is None else groups[rows])
+            by_class = {int(label): float(follows[donors == label].mean()) for label in np.unique(donors)}
+            estimate = (float(end[0]) for end in (rate.value, rate.low, rate.high))
+            cues.append(
+                Cue(
+                    name,
+                    box,
+                    next(estimate),
+                    next(estimate),
+                    next(estimate),
+                    len(rows),
+                    by_class,
+                    rows[follows],
+                )
+            )
+    return sorted(cues, key=lambda cue: -cue.follow_rate)
+
+
+def shortcut_scan(
+    model: Model,
+    inputs: Any,
+    labels: Classes,
+    window: Size | None = None,
+    stride: Size | None = None,
+    *,
+    masker: Masker | None = None,
+    peaks: bool = False,
+    groups: Any = None,
+    outputs: Outputs = "logits",
+    seed: int = 0,
+    batch_size: int | None = None,
+) -> list[Cue]:
+    """Paste each part of a donor of another class, and rank the parts by how often the prediction follows.
+
+    The parts are the windows of images, the features of rows, or the 64 words that go most with one class.
+    It shows what decides; whether that is the object or a watermark is for you to see. Costs a forward pass
+    per sample and part, by patches where that pays.
+
+    Args:
+        model: Any callable from a batch like `inputs` to logits.
+        inputs: Images, rows, strings or token ids, of at least two classes.
+        labels: Their classes.
+        window: As in `occlusion`: by default a quarter of each side.
+        stride: By default half the window.
+        masker: Names the features of rows, or finds the words of texts.
+        peaks: For cues that move: also paste the donor's most salient window over the sample's own.
+        groups: As in `slice_metrics`.
+        outputs: As in `occlusion`.
+        seed: Picks the donors.
+        batch_size: As in `saliency`.
+
+    Example:
+        >>> rows = np.array([[0.3, -1.0], [0.5, 1.0]])
+        >>> [(cue.name, cue.follow_rate) for cue in shortcut_scan(lambda x: x[:, 1], rows, [0, 1])]
+        [('x1', 1.0), ('x0', 0.0)]
+    """
+    truth, classifier = per_sample_classes(labels, len(inputs), "labels"), Classifier.of(model, outputs)
+    classifier, inputs = (
+        masker.adapt(classifier) if masker else classifier,
+        list(inputs) if holds_texts(inputs) else inputs,
+    )
+    with classifier.observed():
+        if isinstance(inputs, np.ndarray) and classifier.module is not None:
+            inputs = classifier.place(inputs)
+        logits = logits_in_batches(classifier, inputs, batch_size or _CLEAN_BATCH)
+        check_classes(truth, count_classes(logits), "labels")
+        paster = paster_for(inputs, truth.numpy(), seed, window, stride, masker, peaks)
+        faster = tuned(classifier, inputs, paster.candidates.classes.size)
+        after = paster.predictions(faster, np.arange(len(inputs)), batch_size)
+    return rank_cues(paster.candidates, to_numpy(predict(logits)), after, group_codes(groups, len(inputs)))

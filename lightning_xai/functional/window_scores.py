@@ -1,0 +1,77 @@
+"""Asking the model about a batch with one window at a time taken from other images."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from lightning_xai.functional.incremental import incremental
+from lightning_xai.functional.windows import Windows
+from lightning_xai.model.batching import choose_batch_size, in_batches
+from lightning_xai.model.classifier import Classifier
+from lightning_xai.model.pixels import with_channel_axis
+
+Read = Callable[[Tensor, Tensor], Tensor]  # from each row's sample and its logits to a number
+
+
+@dataclass(frozen=True)
+class Replacer:
+    """Replaces parts of each sample of a batch by the same parts of its `fill`.
+
+    Attributes:
+        model: The model, inside its `observed()`.
+        batch: The samples.
+        read: What to keep of the logits.
+        batch_size: The user's, or None.
+        as_arrays: Whether the model wants NumPy arrays.
+    """
+
+    model: Classifier
+    batch: Tensor
+    read: Read
+    batch_size: int | None
+    as_arrays: bool
+
+    def _logits(self, fill: Tensor, sample: Tensor, kept: Tensor) -> Tensor:
+        batch = self.batch
+        changed = torch.where(with_channel_axis(kept, batch), batch[sample], fill[sample]).to(batch.dtype)
+        return self.model.rows(sample)(changed.numpy() if self.as_arrays else changed).to(batch.device)
+
+    def masks(self, fill: Tensor, count: int, kept: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        """Return (N, count) readings under the masks `kept(sample, index)`."""
+
+        def work(rows: slice) -> Tensor:
+            flat = torch.arange(rows.start, rows.stop, device=self.batch.device)
+            sample = flat // count
+            return self.read(sample, self._logits(fill, sample, kept(sample, flat % count)))
+
+        size = choose_batch_size(self.batch, self.batch_size)
+        return torch.cat(in_batches(work, len(self.batch) * count, size)).view(-1, count)
+
+    def windows(self, fill: Tensor, windows: Windows) -> Tensor:
+        """Return (N, windows) readings, by patches where that pays."""
+
+        def of_the_first(indices: Tensor) -> Tensor:
+            return self._logits(fill, 0 * indices, windows.kept(indices))
+
+        model, batch = self.model, self.batch
+        way = (
+            None
+            if self.as_arrays
+            else incremental(model, batch, fill, windows, self.batch_size, of_the_first)
+        )
+        if way is None:
+            return self.masks(fill, len(windows), lambda sample, index: windows.kept(index))
+
+        def read(sample: Tensor, logits: Tensor) -> Tensor:
+            return self.read(sample.expand(len(logits)), logits)
+
+        rows = enumerate(torch.arange(len(batch), device=batch.device))
+        return torch.stack(
+            [
+                way.scores(model.rows([n]), batch[n, None], fill[n, None], partial(read, row))
+                for n, row in rows
+            ]
+        )

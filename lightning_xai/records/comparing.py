@@ -1,0 +1,87 @@
+"""Two stored passes side by side, by sample id."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from lightning_xai.records import ledger
+from lightning_xai.records.columns import group_codes
+from lightning_xai.records.pairing import PairedTable, paired_errors
+from lightning_xai.records.run import StoredPass
+
+_PAIRED_COLUMNS = ["id", "label", "prediction", "confidence"]
+
+
+def slice_columns(rows: pa.Table, callback: str) -> list[pa.DictionaryArray]:
+    """Return the ledger's columns that say in which slice of a SliceMetrics each sample is."""
+    return [ledger.column(rows, name) for name in rows.column_names if name.startswith(f"{callback}/by/")]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The ledgers of passes `a` and `b` in one order, and their four-cell table."""
+
+    a: StoredPass
+    b: StoredPass
+    rows: pa.Table
+    others: pa.Table
+    overall: PairedTable
+
+    @staticmethod
+    def of(a: StoredPass, b: StoredPass) -> "Comparison":
+        """Pair two passes.
+
+        Raises:
+            SampleMismatch: If they are about other samples.
+        """
+        rows = a.ledger()
+        others = ledger.align(rows, b.ledger(_PAIRED_COLUMNS), "the other pass")
+        overall = paired_errors(ledger.correct(rows), ledger.correct(others), groups=ledger.groups(rows))
+        return Comparison(a, b, rows, others, overall)
+
+    def by_slice(self) -> list[dict[str, Any]]:
+        """Return the whole and then each of the first pass's slices, those where it falls behind first."""
+        first, second = ledger.correct(self.rows), ledger.correct(self.others)
+        groups, lines = group_codes(ledger.groups(self.rows), len(first)), []
+        for callback in self.a.named("SliceMetrics")[:1]:
+            table = self.a.table(f"{callback}/{self.a.stage}/table", ["key", "slice"])
+            titles = dict(zip(*table.to_pydict().values(), strict=True))
+            for column in slice_columns(self.rows, callback):
+                codes = np.asarray(column.indices)
+                members = np.split(np.argsort(codes, kind="stable"), np.bincount(codes).cumsum()[:-1])
+                for key, own in zip(column.dictionary.to_pylist(), members, strict=True):
+                    paired = paired_errors(
+                        first[own], second[own], groups=None if groups is None else groups[own]
+                    )
+                    lines.append(_line(titles[key], paired))
+        return [_line("all", self.overall), *sorted(lines, key=lambda line: line["difference"])]
+
+    def conditions(self) -> list[dict[str, Any]]:
+        """Return each pass's accuracy under each condition that either has."""
+        lines: dict[str, dict[str, Any]] = {}
+        for side, stored in (("accuracy_a", self.a), ("accuracy_b", self.b)):
+            for callback in stored.named("Interventions"):
+                for row in stored.table(f"{callback}/{stored.stage}/table").to_pylist():
+                    name = (
+                        row["condition"] if callback == "interventions" else f"{callback}: {row['condition']}"
+                    )
+                    blank = {"condition": name, "accuracy_a": None, "accuracy_b": None}
+                    lines.setdefault(name, blank)[side] = row["accuracy"]
+        return list(lines.values())
+
+
+def _line(title: str, paired: PairedTable) -> dict[str, Any]:
+    count = sum(paired.counts)
+    return {
+        "slice": title,
+        "count": count,
+        "accuracy_a": (paired.both_right + paired.only_a) / count,
+        "accuracy_b": (paired.both_right + paired.only_b) / count,
+        "difference": (paired.only_a - paired.only_b) / count,
+        "only_a": paired.only_a,
+        "only_b": paired.only_b,
+        "both_wrong": paired.both_wrong,
+        "p_value": paired.p_value,
+    }

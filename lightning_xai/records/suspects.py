@@ -1,0 +1,67 @@
+"""Samples whose labels are in doubt, from how the model did on them over the passes."""
+
+import os
+
+import numpy as np
+import pyarrow as pa
+
+from lightning_xai.records import ledger
+from lightning_xai.records.run import Run, load_run
+
+TALLIES = ("passes", "times_wrong", "times_forgotten", "label_score")
+CONFIDENTLY_WRONG, FORGOTTEN = "confidently wrong", "learned and forgotten"
+
+
+def tally(rows: pa.Table, before: pa.Table | None) -> pa.Table:
+    """Return a ledger's core columns with the tallies of all passes so far, from the last such table."""
+    wrong, score = ~ledger.correct(rows), np.nan_to_num(np.exp(-ledger.values(rows, "loss")))
+    columns = [np.ones(len(rows), np.int32), wrong.astype(np.int32), np.zeros(len(rows), np.int32), score]
+    if before is not None:
+        before = ledger.align(rows, before, "the previous pass")
+        passes, errors, forgotten, mean = (ledger.values(before, name) for name in TALLIES)
+        lost = wrong & ledger.correct(before)
+        columns = [
+            passes + 1,
+            errors + wrong,
+            forgotten + lost,
+            (mean + (score - mean) / (passes + 1)).astype(np.float32),
+        ]
+    core = {name: rows[name] for name in ("id", "label", "prediction", "confidence")}
+    return pa.table(core | dict(zip(TALLIES, columns, strict=True)))
+
+
+def suspects(tallies: pa.Table, class_names: list[str], min_confidence: float) -> pa.Table:
+    """Return the samples in doubt, those whose label got the lowest mean probability first."""
+    passes, errors, forgotten, _ = (ledger.values(tallies, name) for name in TALLIES)
+    sure = ledger.values(tallies, "confidence") >= min_confidence
+    stubborn = ~ledger.correct(tallies) & sure & (errors >= 0.8 * passes)
+    reasons = pa.array(np.where(stubborn, CONFIDENTLY_WRONG, FORGOTTEN))
+    rows = tallies.append_column("reason", reasons).filter(
+        stubborn | (forgotten >= np.maximum(3, passes / 5))
+    )
+    names = pa.array([*class_names, "NaN"])
+    for place, name in ((1, "label"), (2, "prediction")):
+        rows = rows.set_column(place, name, names.take(ledger.values(rows, name) % len(names)))
+    return rows.sort_by("label_score")
+
+
+def suspect_labels(
+    run: Run | str | os.PathLike[str], stage: str | None = None, *, min_confidence: float = 0.9
+) -> pa.Table:
+    """Return the samples of a stored run whose labels deserve a second look, the most doubtful first.
+
+    A sample is confidently wrong if it is wrong now with at least `min_confidence`, and was in 80% of the
+    passes. It is learned and forgotten if it went from right to wrong three times, and in a fifth of them.
+
+    Args:
+        run: A stored run, or its log directory.
+        stage: By default that of the last pass.
+        min_confidence: How sure of another class the model must be.
+    """
+    run = run if isinstance(run, Run) else load_run(run)
+    last, tallies = run.last(stage), None
+    for stored in run.passes:
+        if stored.stage == last.stage:
+            tallies = tally(stored.ledger(["id", "label", "prediction", "confidence", "loss"]), tallies)
+    assert tallies is not None
+    return suspects(tallies, last.class_names, min_confidence)
