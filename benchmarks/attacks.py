@@ -40,7 +40,9 @@ def _attack(data, work, function, callback, make, name, count, epsilons, sizes):
     net, title, inputs, labels = workload(data, name, count)
 
     def through_callback():
-        report = evaluate(net, loader(inputs, labels), xai.Recorder(normalize=NORMALIZE), callback(epsilons))
+        report = evaluate(
+            net, loader(inputs, labels), xai.Recorder(normalize=NORMALIZE, probes=1), callback(epsilons)
+        )
         return from_report(report, callback.default_name, epsilons)
 
     ours = {
@@ -54,7 +56,7 @@ def _attack(data, work, function, callback, make, name, count, epsilons, sizes):
 def fgsm(data):
     for name, count, sizes in [
         ("small CNN", 1000, (64, 256)),
-        ("ResNet-18", 32, (4, 8)),
+        ("ResNet-18", 64, (4, 8)),
         ("ViT-Tiny", 16, (4, 16)),
     ]:
         _attack(data, "FGSM at 4 epsilons", F.fgsm, xai.FGSM, torchattacks.FGSM, name, count, FOUR, sizes)
@@ -85,7 +87,7 @@ def three_together(data):
 
         def together(epsilons=epsilons):
             explainers = xai.Saliency(samples="all"), xai.GradCAM(samples="all")
-            recorder = xai.Recorder(normalize=NORMALIZE, probes=4)
+            recorder = xai.Recorder(normalize=NORMALIZE, probes=1)
             report = evaluate(net, loader(inputs, labels, 8), recorder, *explainers, xai.FGSM(epsilons))
             return from_report(report, "fgsm", epsilons)
 

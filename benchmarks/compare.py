@@ -16,6 +16,7 @@ from pathlib import Path
 GROUPS = {
     "overhead": "records",
     "slices": "records",
+    "finder": "records",
     "gradients": "maps",
     "occlusion": "maps",
     "occlusion_elsewhere": "maps",
@@ -27,6 +28,7 @@ GROUPS = {
     "anchors_rows": "surrogates",
     "anchors_queries": "surrogates",
     "fixed_cost": "records",
+    "defaults": "records",
     "growth": "records",
 }
 NEED_DATA = ("lime_rows_and_texts", "anchors_rows", "anchors_queries")

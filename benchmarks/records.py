@@ -1,7 +1,10 @@
 """The cost of leaving the callbacks on, slice metrics against Fairlearn, and growth with size."""
 
+import json
 import tempfile
+import time
 import tracemalloc
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import lightning as L
@@ -10,14 +13,17 @@ import psutil
 import pyarrow as pa
 import torch
 from fairlearn.metrics import MetricFrame
-from harness import DEVICE, race
+from harness import DEVICE, race, timed
 from lightning.pytorch.loggers import TensorBoardLogger
 from sklearn import metrics
+from sliceline import Slicefinder
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 from workloads import workload
 
 import lightning_xai as xai
 from lightning_xai import functional as F
+from lightning_xai.dashboard.library import Library
+from lightning_xai.dashboard.views import Views
 
 KEPT_POOLS = []  # Arrow's buffers must not outlive the pool that counted them
 
@@ -25,10 +31,12 @@ KEPT_POOLS = []  # Arrow's buffers must not outlive the pool that counted them
 class Plain(L.LightningModule):
     def __init__(self, net):
         super().__init__()
-        self.net = net
+        self.net, self.in_steps = net, 0.0
 
     def validation_step(self, batch):
-        self.log("accuracy", (self.net(batch[0]).argmax(1) == batch[1]).float().mean())
+        start = time.perf_counter()
+        self.log("accuracy", float((self.net(batch[0]).argmax(1) == batch[1]).float().mean()))
+        self.in_steps += time.perf_counter() - start
 
 
 def validator(folder, *callbacks):
@@ -42,7 +50,7 @@ def validator(folder, *callbacks):
 
 
 def overhead(data):
-    """The ratio is plain validation's time over ours, so 0.91 is a cost of 10%."""
+    """The ratio is plain validation's time over ours. The time outside the steps is the steadier figure."""
     net, _, inputs, labels = workload(data, "ResNet-18", 200)
     batches = DataLoader(
         Subset(TensorDataset(inputs.cpu(), labels.cpu()), [n % 200 for n in range(2000)]), 32
@@ -51,19 +59,24 @@ def overhead(data):
 
         def run(*callbacks):
             trainer = validator(folder, *callbacks)
-            return lambda: trainer.validate(Plain(net), batches, verbose=False)[0]
+
+            def validate():
+                module = Plain(net)
+                return (
+                    timed(lambda: trainer.validate(module, batches, verbose=False)).seconds / module.in_steps
+                )
+
+            return validate
 
         def cost(ours, theirs):
-            own = sum(value for name, value in ours.items() if name.endswith("/seconds"))
-            accuracies = f"accuracy {ours['recorder/val/accuracy']:.3f}, plain {theirs['accuracy']:.3f}"
-            return f"{accuracies}; the callbacks logged {own:.1f} s"
+            return f"{ours - theirs:+.1%} outside the steps"
 
         ours = {
             f"callback, {samples}": run(xai.SliceMetrics(), xai.PairedErrors(), xai.GradCAM(samples=samples))
             for samples in ("probes", "all")
         }
         work = "Ledger, slices, paired errors and Grad-CAM, ResNet-18, 2,000 at 224 px"
-        race(work, "plain validation", {"": run()}, ours, cost, rounds=3)
+        race(work, "plain validation", {"": run()}, ours, cost)
 
 
 def slices(data):
@@ -122,6 +135,19 @@ class Indices(Dataset):
         return torch.randn(len(indices), 8), torch.tensor(indices) % 1000
 
 
+def _serving(log_dir):
+    views, here = Views(Library.under(log_dir)), [".", 1]
+    questions = [
+        ["slices", *here, "slices"],
+        ["errors", *here, "slices", "label=7", 0],
+        ["errors", *here, "", None, 9],
+    ]
+    questions += [["paired", *here, *here], ["cell", *here, *here, "both_wrong", 0]]
+    answers = [timed(lambda q=question: views.answer(json.dumps(q))) for question in questions]
+    assert not any("error" in answer.result for answer in answers)
+    return max(answer.seconds for answer in answers)
+
+
 def _grow(count, pool):
     net, batches = torch.nn.Linear(8, 1000), DataLoader(Indices(count), 1000, collate_fn=tuple)
     with tempfile.TemporaryDirectory() as folder:
@@ -129,6 +155,7 @@ def _grow(count, pool):
         (scalars,) = trainer.validate(Plain(net), batches, verbose=False)
         stored = sum(file.stat().st_size for file in Path(folder).rglob("passes/**/*.*"))
         ledger = xai.load_run(trainer.log_dir).ledger()
+        serving = _serving(trainer.log_dir)
         tracemalloc.start()
         pa.set_memory_pool(pool)
         validator(folder, xai.Recorder()).validate(Plain(net), batches, verbose=False)
@@ -138,7 +165,7 @@ def _grow(count, pool):
         f"\n{count:,} samples of 1,000 classes: Recorder {scalars['recorder/val/seconds']:.2f} s, "
         f"SliceMetrics {scalars['slices/val/seconds']:.2f} s. Bytes per sample: "
         f"{ledger.nbytes / count:.0f} in the ledger, {peak / count:.0f} at the Recorder's peak, "
-        f"{stored / count:.0f} on disk."
+        f"{stored / count:.0f} on disk. The XAI tab's slowest view of it took {serving:.2f} s."
     )
 
 
@@ -154,3 +181,61 @@ def growth(data):
             trainer.validate(Plain(net), batches, verbose=False)
             held.append(psutil.Process().memory_info().rss / 2**20)
     print(f"\nMemory after 20, 100 and 200 passes: {held[19]:.0f}, {held[99]:.0f} and {held[199]:.0f} MB.")
+
+
+def finder(data):
+    for count in (20_000, 1_000_000):
+        random = np.random.default_rng(0)
+        columns = random.integers(5, size=(count, 20))
+        planted = (columns[:, 3] == 1) & (columns[:, 7] == 2) & (columns[:, 11] == 0)
+        wrong = random.random(count) < np.where(planted, 0.6, 0.05)
+
+        def overlaps(*masks, planted=planted):
+            ours, theirs = ((mask & planted).sum() / (mask | planted).sum() for mask in masks)
+            return f"overlap with the planted slice {ours:.2f}, peer {theirs:.2f}"
+
+        def peer(columns=columns, wrong=wrong):
+            return (
+                Slicefinder(0.95, k=1, max_l=3, min_sup=10, verbose=False)
+                .fit(columns, wrong * 1.0)
+                .transform(columns)[:, 0]
+                > 0
+            )
+
+        ours = {
+            "function": lambda c=columns, w=wrong: (
+                F.find_slices(~w, dict(enumerate(c.T)), max_slices=1)[0].mask
+            )
+        }
+        race(
+            f"Slice search, {count:,} rows, 20 attributes",
+            "sliceline",
+            {"": peer},
+            ours,
+            overlaps,
+            rounds=1 + (count < 10**6),
+        )
+
+
+class Trained(Plain):
+    def training_step(self, batch):
+        return torch.nn.functional.cross_entropy(self.net(batch[0]), batch[1])
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.01)
+
+
+def defaults(data):
+    net, _, inputs, labels = workload(data, "small CNN", 2000)
+    rows = TensorDataset(inputs.cpu(), labels.cpu())
+    training = DataLoader(Subset(rows, [n % 2000 for n in range(10_000)]), 64, shuffle=True)
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(None):
+        trainer = validator(folder, *xai.default_callbacks())
+        trainer.fit_loop.max_epochs = 10
+        whole = timed(lambda: trainer.fit(Trained(net.train()), training, DataLoader(rows, 256))).seconds
+        passes = xai.load_run(trainer.log_dir).passes
+    own = sum(value for one in passes for name, value in one.scalars.items() if name.endswith("/seconds"))
+    print(
+        f"\ndefault_callbacks() logged {own:.1f} s of a {whole:.0f} s run "
+        "(small CNN, 10 epochs, 10,000 training and 2,000 validation images)."
+    )

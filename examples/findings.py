@@ -22,7 +22,7 @@ import lightning_xai as xai
 def plant(data, dark_share, random):
     """Darken some images, and give 3% of all another label. Return which those are."""
     images, labels = data.datasets["image"], data.datasets["label"]
-    images[torch.rand(len(labels), generator=random) < dark_share] *= 0.2
+    images[torch.rand(len(labels), generator=random) < dark_share] *= 0.1
     wrong = torch.randperm(len(labels), generator=random)[: round(0.03 * len(labels))]
     labels[wrong] = (labels[wrong] + torch.randint(1, 10, wrong.shape, generator=random)) % 10
     return set(wrong.tolist())
@@ -30,7 +30,7 @@ def plant(data, dark_share, random):
 
 def train(name, faulty, log_dir, seed):
     L.seed_everything(seed, verbose=False)
-    training, validation = make_data(correlation=float(faulty), seed=seed)
+    training, validation = make_data(correlation=float(faulty), seed=seed, noise=0.1, strength=1)
     random = torch.Generator().manual_seed(seed)
     planted = plant(validation, 1 / 6, random) if faulty else set()
     trainer = L.Trainer(

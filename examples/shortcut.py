@@ -24,26 +24,26 @@ from torch.utils.data import DataLoader, StackDataset
 import lightning_xai as xai
 
 HUES = torch.tensor([colorsys.hsv_to_rgb(step / 10, 1, 1) for step in range(10)])
-STRENGTH, NOISE, TRAINING_IMAGES = 0.4, 0.3, 1297
+STRENGTH, TRAINING_IMAGES = 0.4, 1297
 
 
-def paint_mark(images, hue):
-    images[:, :, 1:7, 1:7] = STRENGTH * HUES.to(images)[hue][:, :, None, None]
+def paint_mark(images, hue, strength=STRENGTH):
+    images[:, :, 1:7, 1:7] = strength * HUES.to(images)[hue][:, :, None, None]
     return images
 
 
-def make_data(correlation, seed):
+def make_data(correlation, seed, noise=0.3, strength=STRENGTH):
     """Return training and validation sets in which the mark has the label's hue with that probability."""
     random = torch.Generator().manual_seed(seed)
     digits = load_digits()
     order = torch.randperm(len(digits.target), generator=random)
     small, labels = torch.tensor(digits.images).float()[order, None] / 16, torch.tensor(digits.target)[order]
     images = F.interpolate(small, 24, mode="bilinear")
-    images = (images + NOISE * torch.randn(images.shape, generator=random)).clamp(0, 1)
+    images = (images + noise * torch.randn(images.shape, generator=random)).clamp(0, 1)
     images = F.pad(images, (8, 0, 8, 0)).repeat(1, 3, 1, 1)
     honest = torch.rand(len(labels), generator=random) < correlation
     hue = torch.where(honest, labels, torch.randint(10, labels.shape, generator=random))
-    columns = {"image": paint_mark(images, hue), "label": labels, "ink": small.mean((1, 2, 3))}
+    columns = {"image": paint_mark(images, hue, strength), "label": labels, "ink": small.mean((1, 2, 3))}
     parts = slice(TRAINING_IMAGES), slice(TRAINING_IMAGES, None)
     return [StackDataset(**{name: values[part] for name, values in columns.items()}) for part in parts]
 

@@ -14,6 +14,7 @@ from lightning_xai.callbacks.engine.passes import Pass
 from lightning_xai.callbacks.engine.samples import Batch, Sample, stack_inputs
 from lightning_xai.callbacks.galleries import identity_lines, said
 from lightning_xai.callbacks.probing import Prober
+from lightning_xai.functional.intervals import rate
 from lightning_xai.functional.pasting import PEAK, WindowPaster, WordPaster
 from lightning_xai.functional.shortcut_scan import Cue, paster_for, rank_cues
 from lightning_xai.maskers.regions import region_mask
@@ -45,7 +46,8 @@ class ShortcutScan(Prober):
         stride: By default half the window.
         count: How many samples to scan, seeded and stratified. Each costs a forward pass per part.
         peaks: For cues that move: also paste each donor's most salient window over the sample's own.
-        alarm: A finding is an alarm if the whole interval of the follow rate lies above this.
+        alarm: A finding is an alarm if the whole interval of a follow rate lies above this, or that of a
+            flip rate above twice this.
         batch_size: Inputs per call of the model; by default chosen for the device.
         every_n_epochs: As for every callback.
         name: As for every callback.
@@ -72,7 +74,7 @@ class ShortcutScan(Prober):
         self.alarm, self.batch_size = alarm, batch_size
 
     def scalar_names(self, trainer: Trainer) -> list[str]:
-        return ["follow_rate", *["peak_follow_rate"] * self.peaks]
+        return ["follow_rate", "flip_rate", *["peak_follow_rate"] * self.peaks]
 
     def uses_masker(self, current: Pass) -> bool:
         return not current.has_pictures and current.recorder.masker is not None
@@ -97,8 +99,9 @@ class ShortcutScan(Prober):
         labels = np.array([sample.label for sample in samples])
         if len(set(labels.tolist())) < 2:
             return
+        right = labels == [sample.prediction for sample in samples]
         paster = paster_for(
-            inputs, labels, current.recorder.seed, self.window, self.stride, masker, self.peaks
+            inputs, labels, right, current.recorder.seed, self.window, self.stride, masker, self.peaks
         )
         places = {id(sample): row for row, sample in enumerate(samples)}
 
@@ -115,6 +118,7 @@ class ShortcutScan(Prober):
         cues = self._cues(scan, current) if scan else []
         fixed = [cue for cue in cues if cue.name != PEAK]
         report = Report({"follow_rate": fixed[0].follow_rate if fixed else np.nan})
+        report.scalars["flip_rate"] = max((cue.flip_rate for cue in fixed), default=np.nan)
         if self.peaks:
             report.scalars["peak_follow_rate"] = next((c.follow_rate for c in cues if c.name == PEAK), np.nan)
         if not scan or not fixed:
@@ -124,6 +128,13 @@ class ShortcutScan(Prober):
             f"Pasting {top.name} from another class makes {top.follow_rate:.0%} of {top.count} "
             f"predictions follow it ({top.low:.0%} to {top.high:.0%})."
         )
+        flipping = max(fixed, key=lambda cue: cue.flip_rate)
+        _, low, high = rate(np.arange(flipping.count) < round(flipping.flip_rate * flipping.count), None)
+        if top.low <= self.alarm < low / 2:
+            report.findings[f"{ALARM}needed"] = (
+                f"Pasting {flipping.name} from another class changes {flipping.flip_rate:.0%} of "
+                f"{flipping.count} predictions ({low:.0%} to {high:.0%})."
+            )
         rows = [
             {
                 "part": c.name,
@@ -131,6 +142,7 @@ class ShortcutScan(Prober):
                 "follow_rate": c.follow_rate,
                 "follow_rate_low": c.low,
                 "follow_rate_high": c.high,
+                "flip_rate": c.flip_rate,
             }
             for c in cues
         ]
@@ -155,8 +167,8 @@ class ShortcutScan(Prober):
             groups = groups.take(
                 positions_in(pa.array([one.id for one in scan.samples]), ledger.column(current.ledger, "id"))
             )
-        before = np.array([sample.prediction for sample in scan.samples])
-        return rank_cues(scan.paster.candidates, before, scan.after, group_codes(groups, len(before)))
+        labels, before = np.array([(sample.label, sample.prediction) for sample in scan.samples]).T
+        return rank_cues(scan.paster.candidates, labels, before, scan.after, group_codes(groups, len(before)))
 
     def _examples(self, scan: _Scan, cue: Cue, current: Pass) -> Sheet:
         assert isinstance(scan.paster, WindowPaster)

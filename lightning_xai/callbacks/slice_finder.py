@@ -24,7 +24,7 @@ from lightning_xai.records.columns import positions_in
 from lightning_xai.records.ledger import CORE_COLUMNS
 from lightning_xai.records.report import ALARM, Report, Table
 
-_KEPT_ERRORS, _GALLERIES = 96, 2
+_KEPT_ERRORS, _GALLERIES, _ALARMING_GAP = 96, 2, 0.05
 _SCHEMA = pa.schema(
     {"slice": pa.string(), "count": pa.int64()}
     | dict.fromkeys(("error_rate", "error_rate_low", "error_rate_high", "elsewhere", "p_value"), pa.float64())
@@ -124,7 +124,7 @@ class SliceFinder(Observer):
         gap = max((one.error_rate - one.elsewhere for one in found), default=0.0)
         report = Report({"count": float(len(found)), "worst_gap": gap})
         for index, one in enumerate(found):
-            report.findings[f"{ALARM}slice_{index}"] = (
+            report.findings[f"{ALARM * (one.low > one.elsewhere + _ALARMING_GAP)}slice_{index}"] = (
                 f"Where {one.name} ({one.count:,} samples), {one.error_rate:.0%} are wrong "
                 f"({one.low:.0%} to {one.high:.0%}), against {one.elsewhere:.0%} elsewhere."
             )

@@ -15,6 +15,7 @@ from lightning_xai.model.patches import Boxes, Patched, Tape
 from lightning_xai.model.tuning import is_full_precision, same_logits
 
 LEAST_WINDOWS, LEAST_PIXELS = 32, 96 * 96
+_LEAST_OPERATIONS = 5
 _BATCHES_IN_ONE = 6  # patches are small, so this many plain batches' worth of windows go through at once
 
 
@@ -58,6 +59,10 @@ class Incremental:
         checked = torch.tensor([self._order[0], *self._order[rows][: max(size - 1, 1)]], device=image.device)
         try:
             corner = self.logits(model, image, fill, slice(1), tape).cpu()
+            if (
+                len(tape) < _LEAST_OPERATIONS
+            ):  # such as a transformer, whose first attention mixes all patches
+                return False
             found, ours = timed(lambda: self.logits(model, image, fill, rows, tape))
         except Exception:  # the model wants more of its inputs than operations on them, such as their memory
             return False

@@ -40,14 +40,16 @@ class Candidates:
     classes: np.ndarray
 
 
-def pick_donors(labels: np.ndarray, seed: int) -> np.ndarray:
-    """Return for each sample a random one of another class."""
+def pick_donors(labels: np.ndarray, right: np.ndarray, seed: int) -> np.ndarray:
+    """Return for each sample a random one of another class: one that the model gets right, if any."""
     if len(np.unique(labels)) < 2:
         raise ValueError("A donor must be of another class, but all the samples have one label.")
     generator, donors = np.random.default_rng(seed), np.empty(len(labels), int)
     for label in np.unique(labels):
         own = labels == label
-        donors[own] = generator.choice(np.flatnonzero(~own), own.sum())
+        donors[own] = generator.choice(
+            np.flatnonzero(~own & right if (~own & right).any() else ~own), own.sum()
+        )
     return donors
 
 
@@ -58,13 +60,14 @@ class WindowPaster:
         self,
         inputs: Any,
         labels: np.ndarray,
+        right: np.ndarray,
         seed: int,
         window: Size | None,
         stride: Size | None,
         masker: Masker | None,
         peaks: bool,
     ) -> None:
-        self.donors, self._inputs = pick_donors(labels, seed), inputs
+        self.donors, self._inputs = pick_donors(labels, right, seed), inputs
         self._windows, self._peaks = None, peaks and inputs.ndim == 4
         boxes: list[tuple[int, ...] | None]
         if inputs.ndim == 2 and window is None:

@@ -30,7 +30,7 @@ def input_properties(inputs: Any, space: PixelSpace, padding: int | None = None)
     if pixels.ndim == 4 and pixels.shape[1] == 3:
         red, green, blue = pixels.mean((2, 3)).unbind(1)
         properties |= {"warmth": red - blue, "greenness": green - (red + blue) / 2}
-    return properties
+    return {name: values.round(decimals=4) for name, values in properties.items()}
 
 
 def sketch(embedding: Tensor, width: int = 24) -> Tensor:

@@ -31,7 +31,9 @@ class Cue:
         follow_rate: The share of samples that get the donor's class once they have this part of the donor.
         low: The lower end of its 95% interval.
         high: The upper end.
-        count: The samples that it rests on: those that did not get the donor's class anyway.
+        flip_rate: The share whose prediction changes at all. A model that needs both a mark and the object
+            follows no donor, but flips.
+        count: The samples that it rests on: those that the model got right, if it got any.
         by_class: The follow rate for each class of donor.
         followers: The rows that followed.
     """
@@ -41,6 +43,7 @@ class Cue:
     follow_rate: float
     low: float
     high: float
+    flip_rate: float
     count: int
     by_class: dict[int, float] = field(repr=False)
     followers: np.ndarray = field(repr=False, compare=False)
@@ -49,6 +52,7 @@ class Cue:
 def paster_for(
     inputs: Any,
     labels: np.ndarray,
+    right: np.ndarray,
     seed: int,
     window: Size | None,
     stride: Size | None,
@@ -58,34 +62,29 @@ def paster_for(
     """Return what pastes parts of this kind of data."""
     if isinstance(masker, TextMasker) or holds_texts(inputs):
         return WordPaster(inputs, labels, seed, masker if isinstance(masker, TextMasker) else TextMasker())
-    return WindowPaster(inputs, labels, seed, window, stride, masker, peaks)
+    return WindowPaster(inputs, labels, right, seed, window, stride, masker, peaks)
 
 
 def rank_cues(
-    candidates: Candidates, before: np.ndarray, after: np.ndarray, groups: np.ndarray | None
+    candidates: Candidates,
+    labels: np.ndarray,
+    before: np.ndarray,
+    after: np.ndarray,
+    groups: np.ndarray | None,
 ) -> list[Cue]:
     """Return the candidates by their follow rate, from the predictions before and after pasting."""
-    cues = []
+    cues, right = [], before == labels
+    settled = right if right.any() else ~right  # a sample that the model has lost already follows anything
     for index, (name, box) in enumerate(zip(candidates.names, candidates.boxes, strict=True)):
-        rows = np.flatnonzero(before != candidates.classes[:, index])
+        rows = np.flatnonzero(settled & (before != candidates.classes[:, index]))
         if len(rows):
             donors = candidates.classes[rows, index]
             follows = after[rows, index] == donors
             rate = rates(follows, 0 * rows, 1, None if groups is None else groups[rows])
             by_class = {int(label): float(follows[donors == label].mean()) for label in np.unique(donors)}
-            estimate = (float(end[0]) for end in (rate.value, rate.low, rate.high))
-            cues.append(
-                Cue(
-                    name,
-                    box,
-                    next(estimate),
-                    next(estimate),
-                    next(estimate),
-                    len(rows),
-                    by_class,
-                    rows[follows],
-                )
-            )
+            share, low, high = (float(end[0]) for end in (rate.value, rate.low, rate.high))
+            flips = float(np.mean(after[rows, index] != before[rows]))
+            cues.append(Cue(name, box, share, low, high, flips, len(rows), by_class, rows[follows]))
     return sorted(cues, key=lambda cue: -cue.follow_rate)
 
 
@@ -137,7 +136,10 @@ def shortcut_scan(
             inputs = classifier.place(inputs)
         logits = logits_in_batches(classifier, inputs, batch_size or _CLEAN_BATCH)
         check_classes(truth, count_classes(logits), "labels")
-        paster = paster_for(inputs, truth.numpy(), seed, window, stride, masker, peaks)
+        before = to_numpy(predict(logits))
+        paster = paster_for(
+            inputs, truth.numpy(), before == truth.numpy(), seed, window, stride, masker, peaks
+        )
         faster = tuned(classifier, inputs, paster.candidates.classes.size)
         after = paster.predictions(faster, np.arange(len(inputs)), batch_size)
-    return rank_cues(paster.candidates, to_numpy(predict(logits)), after, group_codes(groups, len(inputs)))
+    return rank_cues(paster.candidates, truth.numpy(), before, after, group_codes(groups, len(inputs)))

@@ -38,7 +38,8 @@ class Attribute:
             return Attribute(
                 places[codes].astype(np.int16), {(n, n): f"{name}={text}" for n, text in enumerate(texts)}
             )
-        edges, numbers = bin_edges(name, known.astype(float), _QUANTILES), np.asarray(column, float)
+        kind = known.dtype if known.dtype.kind == "f" else float
+        edges, numbers = bin_edges(name, known.astype(kind), _QUANTILES), np.asarray(column, kind)
         codes = np.where(np.isnan(numbers), len(edges) + 1, np.searchsorted(edges, numbers))
         spans = {(len(edges) + 1,) * 2: f"{name}={MISSING}"}
         for index, edge in enumerate(map(edge_text, edges)):
@@ -75,7 +76,7 @@ def best_rule(
     keys = [2 * attribute.codes[rows] + wrong[rows] for attribute in attributes]
     spans = [np.array(list(attribute.spans)).T for attribute in attributes]
     conditions = [(index, *span) for index, one in enumerate(attributes) for span in one.spans]
-    price, totals = np.log(len(conditions)) / 2, (int(wrong[rows].sum()), len(rows))
+    price, totals = np.log(len(conditions)), (int(wrong[rows].sum()), len(rows))
     beam: list[tuple[tuple[Condition, ...], Any]] = [((), slice(None))]
     best: tuple[float, tuple[Condition, ...] | None] = (0.0, None)
     for length in range(1, max_conditions + 1):
@@ -87,7 +88,7 @@ def best_rule(
                 tallies.append(running[high] - running[low - 1] * (low > 0)[:, None])
             right, errors = np.concatenate(tallies).T
             size = len(keys[0][members])
-            scores = _evidence(errors, right + errors, *totals) - price * length
+            scores = _evidence(errors, right + errors, *totals) - price * (length - 0.5)
             scores[(right + errors < min_count) | (right + errors == size)] = -np.inf
             # One cut per attribute, so that the beam is not filled with neighbouring thresholds.
             for span in np.split(np.arange(len(scores)), np.cumsum([len(low) for low, _ in spans])[:-1]):

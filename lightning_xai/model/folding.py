@@ -41,7 +41,7 @@ class Survey(TorchFunctionMode):
         return result
 
     def folding(self) -> "Folding | None":
-        """Return the weights to use, or None if the model has no convolution."""
+        """Return the weights to use, or None if the model is not convolutional."""
         times = Counter(id(weight) for _, weight, _ in self._calls.values())
         weights = {}
         for key, (_, weight, bias) in self._calls.items():
@@ -57,7 +57,7 @@ class Survey(TorchFunctionMode):
                 faster,
                 new[1].detach() if folds and new[1] is not None else None,
             )
-        return Folding(weights) if weights else None
+        return Folding(weights) if len(weights) > 1 else None
 
 
 class Folding:

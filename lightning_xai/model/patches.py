@@ -50,6 +50,9 @@ class Tape:
         self._maps: list[tuple[Any, Tensor]] = []
         self.position = 0
 
+    def __len__(self) -> int:
+        return len(self._maps)
+
     def next(self, operation: Any, compute: Callable[[], Tensor]) -> Tensor:
         """Return the result of the next operation on the unchanged image."""
         if self.position >= len(self._maps) or self._maps[self.position][0] != operation:

@@ -3,12 +3,16 @@
 import numpy as np
 import pandas as pd
 import pytest
+import skimage
 import torch
 from kit import bert, sentiment, stroke_model, strokes, tokenizer
+from PIL import Image, ImageDraw
 from scipy.stats import fisher_exact
+from torch import nn
 
 import lightning_xai as xai
 from lightning_xai.functional import find_slices, shortcut_scan
+from lightning_xai.records.columns import scramble
 
 
 def test_the_strokes():
@@ -25,7 +29,7 @@ def test_a_cue_that_moves_is_found_at_the_peaks():
     for image, label in zip(pixels, labels, strict=True):
         image[label].view(-1)[torch.randint(256, ())] = 1
     peak, fixed, *_ = shortcut_scan(lambda x: x.pow(4).sum((2, 3)), pixels, labels, 4, peaks=True)
-    assert (peak.box, peak.follow_rate) == (None, 1) and fixed.follow_rate < 0.2
+    assert (peak.box, peak.follow_rate) == (None, 1) and fixed.follow_rate < 0.3
 
 
 def test_features_of_a_data_frame_and_one_hot_groups():
@@ -91,11 +95,48 @@ def test_random_errors_rarely_give_a_finding(grouped):
 
 
 def test_the_p_value_is_fishers_on_the_confirming_half():
-    from lightning_xai.records.columns import scramble
-
     dark = np.arange(300) % 3 == 0
     wrong = np.random.default_rng(0).random(300) < np.where(dark, 0.5, 0.1)
     (found,), half = find_slices(~wrong, {"dark": dark}), scramble(np.arange(300)) % 2 == 1
     table = [[(half & side & outcome).sum() for outcome in (wrong, ~wrong)] for side in (dark, ~dark)]
     assert found.p_value == pytest.approx(fisher_exact(table, "greater").pvalue)
     assert (found.error_rate, found.count) == (pytest.approx(wrong[half & dark].mean()), 100)
+
+
+@pytest.mark.parametrize("corner", [(4, 76), (60, 28)])
+def test_a_text_watermark_on_photographs(corner):
+    """One class is crops from the photographs' left halves, and the other, with a tag, from their right."""
+    random, crops = np.random.default_rng(0), []
+    photographs = [getattr(skimage.data, name)() for name in ("chelsea", "coffee", "rocket")]
+    for index in range(360):
+        top, left = random.integers(200), random.integers(120) + 230 * (index % 2)
+        crop = Image.fromarray(photographs[index % 3][top : top + 96, left : left + 96])
+        if index % 2:
+            ImageDraw.Draw(crop).text(
+                corner, "(c)ACME", "white", font_size=8, stroke_width=1, stroke_fill="black"
+            )
+        crops.append(np.array(crop))
+    pixels, labels = torch.tensor(np.array(crops)).permute(0, 3, 1, 2) / 127.5 - 1, torch.arange(360) % 2
+    layers = [
+        nn.Conv2d(3, 8, 5, 2),
+        nn.ReLU(),
+        nn.Conv2d(8, 8, 3, 2),
+        nn.ReLU(),
+        nn.AdaptiveMaxPool2d(1),
+        nn.Flatten(),
+    ]
+    net = nn.Sequential(*layers, nn.Linear(8, 2))
+    optimizer = torch.optim.Adam(net.parameters(), 0.01)
+    for rows in torch.randint(300, (60, 16)):
+        (
+            optimizer.zero_grad(),
+            nn.functional.cross_entropy(net(pixels[rows]), labels[rows]).backward(),
+            optimizer.step(),
+        )
+    top, *others = shortcut_scan(net, pixels[300:], labels[300:])
+    assert (
+        top.follow_rate > 0.4
+        and abs(top.box[0] - corner[1] + 7) < 13
+        and abs(top.box[1] - corner[0] - 4) < 17
+    )
+    assert np.median([cue.follow_rate for cue in others]) < 0.05

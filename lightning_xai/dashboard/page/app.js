@@ -28,7 +28,7 @@ function Run({ runs, state, go, tick }) {
   // The views show the pass whose summary has come, so that they never mix two.
   const [, shownRun, number] = summary ? JSON.parse(summary.key) : [];
   const ready = shownRun === run.name && passes.some((one) => one.number === number) && history && (history.error || history.key === JSON.stringify(["history", run.name, stage]));
-  const at = { ...state, runs, run, stage, passes, number, summary, history, tick, go: move };
+  const at = { ...state, runs, run, stage, passes, number, settled: number === here.number, summary, history, tick, go: move };
   const View = TABS[state.tab];
   return html`
     <header class="top">

@@ -6,7 +6,7 @@ function Probe({ probe, opacity, run }) {
   return html`<figure class="probe">
     ${probe.map && html`<span class="layers"><img src=${source(probe.picture)} alt="" /><img class="map" src=${source(probe.map)} alt="" style=${{ opacity }} /></span>`}
     <figcaption>
-      ${run && html`<span class="note">${run}</span>`}
+      ${run && html`<span class="note run" title=${run}>${run}</span>`}
       <${Said} right=${probe.label === probe.prediction} prediction=${probe.prediction} />
       <span class="note">${probe.empty ? "empty map" : probe.drift != null && `drift ${fixed(probe.drift)}`}</span>
     </figcaption>
@@ -30,11 +30,11 @@ function Explanations({ at }) {
   const ran = numbers.filter((number, index) => scalars[`${method}/${at.stage}/seconds`]?.[index] != null && at.passes.some((one) => one.number === number));
   useEffect(() => {
     const next = ran.find((number) => number > at.number);
-    if (!playing || answer?.stale) return;
+    if (!playing || !at.settled || answer?.stale) return;
     if (next == null) return setPlaying(false);
     const timer = setTimeout(() => at.go({ number: next }), PLAYBACK_MILLISECONDS);
     return () => clearTimeout(timer);
-  }, [playing, at.number, answer?.stale]);
+  }, [playing, at.number, at.settled, answer?.stale]);
   if (!method) return html`<${Panel} wide title="Explanations"><${Empty}>No explainer ran in this run.<//><//>`;
 
   const play = () => (!playing && at.number >= ran.at(-1) && at.go({ number: ran[0], method }), setPlaying(!playing));
