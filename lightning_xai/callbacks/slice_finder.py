@@ -137,7 +137,7 @@ class SliceFinder(Observer):
 
     def _find(self, attributes: Mapping[str, Any], current: Pass) -> list[FoundSlice]:
         """Search in the order of the ids, so that the halves do not depend on the loader's."""
-        order = np.asarray(pc.sort_indices(current.ledger["id"]))
+        order = np.asarray(pc.sort_indices(current.ledger["id"]), np.int64)
         rows, back = (
             current.ledger.select([n for n in CORE_COLUMNS if n in current.ledger.column_names]).take(order),
             np.argsort(order),

@@ -1,10 +1,13 @@
 """A real TensorBoard over real runs, in headless Chromium."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
 import sys
+import tempfile
+import time
 import urllib.error
 import urllib.parse
 import urllib.request
@@ -36,11 +39,17 @@ def tensorboard(folder, *flags):
         "--host=127.0.0.1",
         "--port=0",
     ]
-    with subprocess.Popen([*command, *flags], stderr=subprocess.PIPE, text=True) as process:
+    with tempfile.TemporaryDirectory() as scratch, (log := Path(scratch, "log")).open("w") as file:
+        process = subprocess.Popen([*command, *flags], stderr=file, env=os.environ | {"TMPDIR": scratch})
         try:
-            yield next(found[0] for line in process.stderr if (found := re.search(r"http://127\S+", line)))
+            deadline = time.monotonic() + 60
+            while not (found := re.search(r"http://127\S+ ", log.read_text())):
+                assert time.monotonic() < deadline and process.poll() is None, log.read_text()
+                time.sleep(0.1)
+            yield found[0].strip()
         finally:
-            process.terminate()
+            process.kill()  # TensorBoard sometimes hangs on a polite signal; its data server ends with it
+            process.wait()
 
 
 @pytest.fixture(scope="module")

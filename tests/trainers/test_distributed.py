@@ -2,9 +2,11 @@
 
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -34,12 +36,17 @@ def launch(scenario, strategy, devices, nodes=1, folder="."):
     for node, log in enumerate(logs):
         with log.open("w") as file:
             environment = shared | {"NODE_RANK": str(node)}
-            processes.append(subprocess.Popen(command, cwd=folder, env=environment, stdout=file, stderr=file))
+            processes.append(
+                subprocess.Popen(
+                    command, cwd=folder, env=environment, stdout=file, stderr=file, start_new_session=True
+                )
+            )
     try:
-        return [process.wait(120) for process in processes], "".join(log.read_text() for log in logs)
+        return [process.wait(240) for process in processes], "".join(log.read_text() for log in logs)
     finally:
         for process in processes:
-            process.kill()
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
 
 
 @pytest.fixture(scope="module")

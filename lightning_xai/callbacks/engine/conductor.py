@@ -198,7 +198,7 @@ class Conductor:
         if not self._trainer.sanity_checking:
             self._proven.update(observer.name for observer in self.due)
             self._unlogged = log_scalars(module, self.report.scalars)
-            self._overflow.update(name for name in self._unlogged if "=" in name)
+            self._overflow.update(self._unlogged)
 
     def _conclude(self, recording: Recording, previews: pa.Table) -> tuple[dict[str, float], dict[str, str]]:
         current, report, pages = recording.current, Report(), Pages()

@@ -54,7 +54,7 @@ def log_scalars(module: LightningModule, scalars: Mapping[str, float]) -> dict[s
         names a logger would alter.
     """
     trainer = module.trainer
-    names = sorted(scalars, key=lambda name: "=" in name)
+    names = sorted(scalars, key=lambda name: ("=" in name, name.count("/")))
     dtype = torch.float32 if module.device.type == "mps" else torch.float64
     values = torch.tensor([scalars[name] for name in names], dtype=dtype, device=module.device).unbind()
     room = _MOST_LOGGED_SPAWNED if _is_spawned(trainer) else _MOST_LOGGED
