@@ -16,7 +16,6 @@ from pathlib import Path
 GROUPS = {
     "overhead": "records",
     "slices": "records",
-    "finder": "records",
     "gradients": "maps",
     "occlusion": "maps",
     "occlusion_elsewhere": "maps",
@@ -27,6 +26,7 @@ GROUPS = {
     "lime_rows_and_texts": "surrogates",
     "anchors_rows": "surrogates",
     "anchors_queries": "surrogates",
+    "finder": "records",
     "fixed_cost": "records",
     "defaults": "records",
     "growth": "records",

@@ -183,38 +183,37 @@ def growth(data):
     print(f"\nMemory after 20, 100 and 200 passes: {held[19]:.0f}, {held[99]:.0f} and {held[199]:.0f} MB.")
 
 
+def _planted(count):
+    random = np.random.default_rng(0)
+    columns = random.integers(5, size=(count, 20))
+    planted = (columns[:, 3] == 1) & (columns[:, 7] == 2) & (columns[:, 11] == 0)
+    return columns, planted, random.random(count) < np.where(planted, 0.6, 0.05)
+
+
+def _overlap(mask, planted):
+    return f"{(mask & planted).sum() / (mask | planted).sum():.2f}"
+
+
 def finder(data):
-    for count in (20_000, 1_000_000):
-        random = np.random.default_rng(0)
-        columns = random.integers(5, size=(count, 20))
-        planted = (columns[:, 3] == 1) & (columns[:, 7] == 2) & (columns[:, 11] == 0)
-        wrong = random.random(count) < np.where(planted, 0.6, 0.05)
+    """The peer gets few rows, because it needs over 20 GB for 20,000."""
+    columns, planted, wrong = _planted(5000)
 
-        def overlaps(*masks, planted=planted):
-            ours, theirs = ((mask & planted).sum() / (mask | planted).sum() for mask in masks)
-            return f"overlap with the planted slice {ours:.2f}, peer {theirs:.2f}"
+    def ours():
+        return F.find_slices(~wrong, dict(enumerate(columns.T)))[0].mask
 
-        def peer(columns=columns, wrong=wrong):
-            return (
-                Slicefinder(0.95, k=1, max_l=3, min_sup=10, verbose=False)
-                .fit(columns, wrong * 1.0)
-                .transform(columns)[:, 0]
-                > 0
-            )
+    def peer():
+        search = Slicefinder(0.95, k=1, max_l=3, min_sup=10, verbose=False)
+        return search.fit(columns, wrong * 1.0).transform(columns)[:, 0] > 0
 
-        ours = {
-            "function": lambda c=columns, w=wrong: (
-                F.find_slices(~w, dict(enumerate(c.T)), max_slices=1)[0].mask
-            )
-        }
-        race(
-            f"Slice search, {count:,} rows, 20 attributes",
-            "sliceline",
-            {"": peer},
-            ours,
-            overlaps,
-            rounds=1 + (count < 10**6),
-        )
+    def overlaps(mine, theirs):
+        return f"overlap with the planted slice {_overlap(mine, planted)}, peer {_overlap(theirs, planted)}"
+
+    race("Slice search, 5,000 rows, 20 attributes", "sliceline", {"": peer}, {"function": ours}, overlaps, 1)
+    columns, planted, wrong = _planted(1_000_000)
+    large = timed(ours)
+    print(
+        f"\nSlice search, 1,000,000 rows: {large.seconds:.1f} s, overlap {_overlap(large.result, planted)}."
+    )
 
 
 class Trained(Plain):

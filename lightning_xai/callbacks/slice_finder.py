@@ -17,7 +17,7 @@ from lightning_xai.callbacks.engine.passes import Pass
 from lightning_xai.callbacks.engine.samples import Batch
 from lightning_xai.callbacks.galleries import GALLERY_SIZE, gallery
 from lightning_xai.functional.find_slices import FoundSlice, check_options, find_slices
-from lightning_xai.functional.properties import clusters, input_properties, sketch
+from lightning_xai.functional.properties import SKETCH_WIDTH, clusters, input_properties, sketch
 from lightning_xai.model.shortcut import is_compiled
 from lightning_xai.records import ledger
 from lightning_xai.records.columns import positions_in
@@ -89,7 +89,7 @@ class SliceFinder(Observer):
         heard.clear()
         return layer.register_forward_pre_hook(
             lambda module, args: heard.extend(sketch(x.detach()) for x in args[:1] if x.ndim > 1)
-        )  # type: ignore[no-any-return]
+        )
 
     def measure(self, batch: Batch, current: Pass) -> Mapping[str, Any]:
         current.keeper(f"{self.name}/errors", _KEPT_ERRORS).offer(batch, batch.wrong)
@@ -97,12 +97,9 @@ class SliceFinder(Observer):
         columns = input_properties(batch.inputs, current.space, padding)
         if self.name in current.notes:
             layer, heard = current.notes[self.name]
-            whole = (
-                len(heard) == 1
-                and len(heard[0]) == batch.size
-                and heard[0].shape[1] == min(layer.in_features, 24)
-            )
-            blank = torch.zeros(len(batch.ids), min(layer.in_features, 24))
+            width = min(layer.in_features, SKETCH_WIDTH)
+            whole = len(heard) == 1 and len(heard[0]) == batch.size and heard[0].shape[1] == width
+            blank = torch.zeros(len(batch.ids), width)
             embedding: Tensor = heard[0][batch.rows] if whole else blank
             columns["embedding"] = embedding
         return columns
@@ -138,15 +135,12 @@ class SliceFinder(Observer):
     def _find(self, attributes: Mapping[str, Any], current: Pass) -> list[FoundSlice]:
         """Search in the order of the ids, so that the halves do not depend on the loader's."""
         order = np.asarray(pc.sort_indices(current.ledger["id"]), np.int64)
-        rows, back = (
-            current.ledger.select([n for n in CORE_COLUMNS if n in current.ledger.column_names]).take(order),
-            np.argsort(order),
-        )
+        groups, back = ledger.groups(current.ledger), np.argsort(order)
         ordered = {name: values.take(order) for name, values in attributes.items()}
         found = find_slices(
-            ledger.correct(rows),
+            ledger.correct(current.ledger)[order],
             ordered,
-            groups=ledger.groups(rows),
+            groups=None if groups is None else groups.take(order),
             seed=current.recorder.seed,
             **self.options,
         )

@@ -153,6 +153,9 @@ class Target:
                     gradient.flatten(1).abs().amax(1), gradient
                 )  # its square may be 0
                 direction = (scaled / _length(scaled)).nan_to_num()
+            if inputs is self.inputs:  # a pixel that a bound holds back adds nothing to the slope
+                pixels, space = self._space.to_pixels(inputs[part]), self._space
+                gradient *= torch.where(direction > 0, pixels < space.high - 1e-5, pixels > space.low + 1e-5)
             return predict(logits), direction, loss(logits), (gradient * direction).flatten(1).sum(1)
 
         return [torch.cat(pieces) for pieces in zip(*in_batches(work, len(rows), self._size), strict=True)]

@@ -28,10 +28,10 @@ def check_gradients(target: Target, rows: Tensor, epsilon: float, queries: int, 
 
 
 def _holds(target: Target, rows: Tensor, step: float) -> Tensor:
-    ratio = (target.ask(rows, lambda part: target.one_step(rows[part], step))[1] - target.loss[rows]) / (
-        step * target.slope[rows]
-    )
-    return (ratio > 1 / _TOLERANCE) & (ratio < _TOLERANCE)
+    found = target.ask(rows, lambda part: target.one_step(rows[part], step))[1] - target.loss[rows]
+    promised = step * target.slope[rows]
+    blocked = (promised == 0) & (found.abs() < 1e-4)  # the bounds leave it nowhere to go
+    return blocked | ((found > promised / _TOLERANCE) & (found < promised * _TOLERANCE))
 
 
 def _search(target: Target, rows: Tensor, epsilon: float, queries: int, seed: int) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lightning_xai.model.pixels import PixelSpace
 
+SKETCH_WIDTH = 24
 _MOST_CLUSTERS, _ROWS_PER_CLUSTER, _FITTED_ROWS = 32, 60, 10_000
 
 
@@ -33,11 +34,13 @@ def input_properties(inputs: Any, space: PixelSpace, padding: int | None = None)
     return {name: values.round(decimals=4) for name, values in properties.items()}
 
 
-def sketch(embedding: Tensor, width: int = 24) -> Tensor:
+def sketch(embedding: Tensor) -> Tensor:
     """Return unit-length embeddings in few columns, by a fixed random projection."""
     flat = embedding.flatten(1).float()
-    if flat.shape[1] > width:
-        flat = flat @ torch.randn(flat.shape[1], width, generator=torch.Generator().manual_seed(0)).to(flat)
+    if flat.shape[1] > SKETCH_WIDTH:
+        flat = flat @ torch.randn(flat.shape[1], SKETCH_WIDTH, generator=torch.Generator().manual_seed(0)).to(
+            flat
+        )
     return torch.nn.functional.normalize(flat.nan_to_num(0, 0, 0))
 
 

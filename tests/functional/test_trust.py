@@ -124,3 +124,10 @@ def test_calibration_per_slice_equals_torchmetrics():
         expected = multiclass_calibration_error(probabilities[rows], labels[rows], 3)
         assert found[f"calibration/val/{name}"] == pytest.approx(expected.item(), abs=1e-5)
     assert found["calibration/val/worst_ece"] == max(found[f"calibration/val/site={n}/ece"] for n in (0, 1))
+
+
+def test_a_gradient_that_points_out_of_the_bounds_is_honest():
+    black = torch.zeros(2, 1, 8, 8)
+    black[1, 0, 0, 0] = 0.5
+    found = F.fgsm(lambda x: x.sum((1, 2, 3)) + 1, black, 1, 0.1, audit_queries=10)
+    assert found.correct.all() and not found.audit.misleading.any()

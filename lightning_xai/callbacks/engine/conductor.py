@@ -42,6 +42,8 @@ from lightning_xai.render.writers import Pages
 if TYPE_CHECKING:
     from lightning_xai.callbacks.recorder import Recorder
 
+_LEFT_OUT = "is left out: "
+
 
 class Conductor:
     """Lives for one call of `fit`, `validate` or `test`.
@@ -133,9 +135,11 @@ class Conductor:
                 # A step that takes the iterator fetches its own batch, after `before_step`.
                 reading = held[1] if held and held[0] is batch else self._reader.read(batch)
                 logits, model = self._listener.hear(calls, output, reading.inputs, reading.original), None
-            for observer in self._working(recordings[0]):
+            for recording, observer in (
+                (one, working) for one in recordings for working in self._working(one)
+            ):
                 if observer.calls_model and model is None:
-                    with self._turn(observer, recordings[0]):
+                    with self._turn(observer, recording):
                         model = self._listener.classifier(calls, reading.inputs, reading.original)
             for recording in recordings:
                 with self._timed(self._recorder, recording):
@@ -181,15 +185,10 @@ class Conductor:
                     self._trainer, partial(self._conclude, recording, previews)
                 )
                 self.report.scalars.update(scalars)
-                for observer in self.due:
-                    if (
-                        observer.optional
-                        and observer.name in recording.faults.keys() - self._proven - self._left_out
-                    ):
-                        rank_zero_info(
-                            f"{type(observer).__name__} is left out: {recording.faults[observer.name]}"
-                        )
-                        self._left_out.add(observer.name)
+                for name, fault in recording.faults.items():
+                    if fault.startswith(_LEFT_OUT) and name not in self._left_out:
+                        rank_zero_info(f"{name} {fault}")
+                        self._left_out.add(name)
                 self.faults.update(
                     {f"{name}/{recording.current.stage}": f for name, f in recording.faults.items()}
                 )
@@ -293,7 +292,7 @@ class Conductor:
         except Exception as error:
             later = observer.name in self._proven and not isinstance(error, SampleMismatch)
             if observer.optional and not later:
-                recording.faults[observer.name] = str(error)
+                recording.faults[observer.name] = f"{_LEFT_OUT}{error}"
                 return
             if not self._training or not (later or out_of_memory(error) or isinstance(error, OSError)):
                 raise
