@@ -139,5 +139,10 @@ def rates(
 
 def rate(hits: np.ndarray, groups: np.ndarray | None, confidence: float = 0.95) -> tuple[float, float, float]:
     """Return the share of True in `hits` and the ends of its interval."""
-    overall = rates(hits, np.zeros(len(hits), dtype=np.int64), 1, groups, confidence)
+    if groups is None:  # two counts say it all, and take no memory per sample
+        counts = np.array([len(hits) - np.count_nonzero(hits), np.count_nonzero(hits)], float)
+        units = Units(np.zeros(2, int), counts, 1, False, confidence)
+        overall = units.ratios(np.arange(2), units.slice, 1, np.arange(2.0), np.ones(2))[0]
+    else:
+        overall = rates(hits, np.zeros(len(hits), dtype=np.int64), 1, groups, confidence)
     return float(overall.value[0]), float(overall.low[0]), float(overall.high[0])
