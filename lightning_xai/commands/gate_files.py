@@ -33,6 +33,8 @@ def read_gates(path: Path) -> list[dict[str, Any]]:
     for gate in gates:
         if not isinstance(gate, dict) or not isinstance(gate.get("metric"), str):
             raise ValueError(f"Each gate in {path} needs a `metric`, got {gate!r}.")
+        for key in (key for key, value in gate.items() if value is None and "gates" in content):
+            raise ValueError(f"A gate in {path} has no value for {key!r}. Give it one, or remove the key.")
         for key in set(gate) - {*_KEYS, *_OF_TRAINING}:
             raise ValueError(f"A gate in {path} has the unknown key {key!r}. {suggest(key, _KEYS)}")
     return [{key: value for key, value in gate.items() if value is not None} for gate in gates]

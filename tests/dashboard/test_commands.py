@@ -91,6 +91,7 @@ def test_a_stale_or_undefined_value_fails(capsys):
         ("gates:\n  - metric: val_loss\n    max: 0\n    metric: recorder/val/loss", [], "given twice"),
         ("gates:\n  - {metric: val_loss, min: 40%}", [], "must be a number"),
         ("gates:\n\t- x", [], "not valid YAML"),
+        ("gates:\n  - metric: val_loss\n    min: 0\n    max:", [], "no value for 'max'"),
         ("gates: []", [], "has no gates"),
     ],
 )
