@@ -18,7 +18,6 @@ from lightning_xai.callbacks.slices import SliceBy, Slicer
 from lightning_xai.functional.attack import DEFAULT_EPSILONS, Attack, Norm, check_epsilons
 from lightning_xai.functional.audit import smallest_epsilon
 from lightning_xai.functional.fgsm import fgsm
-from lightning_xai.functional.intervals import rate, rates
 from lightning_xai.functional.slice_metrics import slice_table
 from lightning_xai.model.classifier import Classifier
 from lightning_xai.model.pixels import PixelSpace
@@ -27,6 +26,7 @@ from lightning_xai.records.columns import group_codes, to_numpy
 from lightning_xai.records.names import check_count
 from lightning_xai.records.report import Curves, Report, Sheet, Table, Tile
 from lightning_xai.render.pictures import picture
+from lightning_xai.stats.intervals import rate, rates
 
 _SHOWN_SAMPLES, _SHOWN_EPSILONS = 4, 3
 

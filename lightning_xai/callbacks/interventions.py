@@ -14,7 +14,6 @@ from lightning_xai.callbacks.engine.passes import Pass
 from lightning_xai.callbacks.engine.samples import Batch
 from lightning_xai.callbacks.galleries import identity_lines, said
 from lightning_xai.callbacks.references import Reference, ReferenceSource
-from lightning_xai.functional.intervals import rate
 from lightning_xai.functional.interventions import Effect, Outcome, check_conditions, check_pixels
 from lightning_xai.functional.perturbing import Condition, Samples, perturb
 from lightning_xai.model.batching import choose_batch_size, chunks, logits_in_batches
@@ -26,6 +25,7 @@ from lightning_xai.records.names import escape
 from lightning_xai.records.report import Matrix, Report, Sheet, Table, Tile
 from lightning_xai.records.run import evenly_spaced, load_pass
 from lightning_xai.render.pictures import picture
+from lightning_xai.stats.intervals import rate
 
 _FIGURES = ("accuracy", "accuracy_drop", "flip_rate", "score_change")
 _PAIRED = ("both_right", "only_before", "only_after", "both_wrong", "p_value")

@@ -15,7 +15,6 @@ from lightning_xai.callbacks.engine.reading import BatchReader, Selector, name_a
 from lightning_xai.callbacks.engine.samples import Batch
 from lightning_xai.callbacks.engine.stages import follow_labels
 from lightning_xai.callbacks.galleries import GALLERY_SIZE, gallery
-from lightning_xai.functional.intervals import rate
 from lightning_xai.maskers.base import Masker
 from lightning_xai.model.outputs import NO_PREDICTION, Outputs
 from lightning_xai.model.pixels import PixelSpace
@@ -26,6 +25,7 @@ from lightning_xai.records.metadata import Metadata
 from lightning_xai.records.names import check_choice, check_count
 from lightning_xai.records.report import Report
 from lightning_xai.records.run import StoredPass, delete_pass
+from lightning_xai.stats.intervals import rate
 
 
 class Recorder(Observer):

@@ -14,7 +14,6 @@ from lightning_xai.callbacks.engine.passes import Pass
 from lightning_xai.callbacks.engine.samples import Batch, Sample, stack_inputs
 from lightning_xai.callbacks.galleries import identity_lines, said
 from lightning_xai.callbacks.probing import Prober
-from lightning_xai.functional.intervals import rate
 from lightning_xai.functional.pasting import PEAK, WindowPaster, WordPaster
 from lightning_xai.functional.shortcut_scan import Cue, paster_for, rank_cues
 from lightning_xai.maskers.regions import region_mask
@@ -27,6 +26,7 @@ from lightning_xai.records.columns import group_codes, positions_in
 from lightning_xai.records.names import check_count
 from lightning_xai.records.report import ALARM, Report, Sheet, Table, Tile
 from lightning_xai.render.pictures import outlined, picture
+from lightning_xai.stats.intervals import rate
 
 _SHOWN, _BY_CLASS, _REHEARSED = 4, 5, 4
 

@@ -14,7 +14,6 @@ from lightning_xai.callbacks.engine.passes import Pass
 from lightning_xai.callbacks.engine.samples import Batch
 from lightning_xai.callbacks.slices import SliceBy, Slicer
 from lightning_xai.functional.custom_metrics import Metrics, name_metrics
-from lightning_xai.functional.intervals import check_confidence
 from lightning_xai.functional.slice_metrics import (
     DEFAULT_MIN_COUNT,
     FIGURES,
@@ -26,6 +25,7 @@ from lightning_xai.model.outputs import log_probabilities
 from lightning_xai.records import ledger
 from lightning_xai.records.names import escape
 from lightning_xai.records.report import Matrix, Report, Table
+from lightning_xai.stats.intervals import check_confidence
 
 _MOST_DRAWN_CLASSES = 20
 

@@ -11,11 +11,11 @@ from lightning_xai.callbacks.base import Observer
 from lightning_xai.callbacks.engine.passes import Pass
 from lightning_xai.callbacks.engine.samples import Batch
 from lightning_xai.callbacks.galleries import GALLERY_SIZE, gallery
-from lightning_xai.functional.intervals import rate
 from lightning_xai.records import ledger
 from lightning_xai.records.columns import group_codes, positions_in
 from lightning_xai.records.report import ALARM, Report, Table
 from lightning_xai.records.suspects import CONFIDENTLY_WRONG, TALLIES, suspects, tally
+from lightning_xai.stats.intervals import rate
 
 
 class SuspectLabels(Observer):

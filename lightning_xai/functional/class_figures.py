@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lightning_xai.functional.intervals import Estimate, Units, distinct, find_units
 from lightning_xai.functional.slicing import Partition
+from lightning_xai.stats.intervals import Estimate, Units, distinct, find_units
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torchmetrics import Metric, MetricCollection
 
-from lightning_xai.functional.intervals import Estimate
 from lightning_xai.functional.slicing import Partition
+from lightning_xai.stats.intervals import Estimate
 
 Metrics = Metric | MetricCollection | Sequence[Metric] | Mapping[str, Metric]
 

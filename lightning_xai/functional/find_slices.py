@@ -8,11 +8,11 @@ import numpy as np
 from scipy.special import ndtr
 from scipy.stats import hypergeom
 
-from lightning_xai.functional.intervals import rate
 from lightning_xai.functional.slice_search import Attribute, best_rule, meets
 from lightning_xai.records.columns import check_length, group_codes, scramble
 from lightning_xai.records.names import check_count
 from lightning_xai.records.pairing import as_flags
+from lightning_xai.stats.intervals import rate
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from lightning_xai.functional.explanation import Classes
-from lightning_xai.functional.intervals import rates
 from lightning_xai.functional.masking import holds_texts
 from lightning_xai.functional.pasting import Candidates, WindowPaster, WordPaster
 from lightning_xai.functional.windows import Size
@@ -17,6 +16,7 @@ from lightning_xai.model.classifier import Classifier, Model
 from lightning_xai.model.outputs import Outputs, check_classes, count_classes, per_sample_classes, predict
 from lightning_xai.model.tuning import tuned
 from lightning_xai.records.columns import group_codes, to_numpy
+from lightning_xai.stats.intervals import rates
 
 _CLEAN_BATCH = 32
 

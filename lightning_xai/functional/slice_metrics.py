@@ -8,10 +8,8 @@ import pyarrow as pa
 
 from lightning_xai.functional.class_figures import ClassFigures, class_figures
 from lightning_xai.functional.custom_metrics import Metrics, metric_columns, name_metrics
-from lightning_xai.functional.intervals import Estimate
 from lightning_xai.functional.slicing import By, Partition, by_class, everything, partitions
 from lightning_xai.model.outputs import NO_PREDICTION, as_classes
-from lightning_xai.records.bins import Bins
 from lightning_xai.records.columns import (
     as_column,
     as_texts,
@@ -22,6 +20,8 @@ from lightning_xai.records.columns import (
     to_numpy,
 )
 from lightning_xai.records.names import check_count
+from lightning_xai.stats.bins import Bins
+from lightning_xai.stats.intervals import Estimate
 
 DEFAULT_MIN_COUNT = 10
 FIGURES = ("accuracy", "precision", "recall", "f1")

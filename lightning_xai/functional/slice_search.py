@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from scipy.special import xlogy
 
-from lightning_xai.records.bins import bin_edges, edge_text
 from lightning_xai.records.columns import as_column, as_texts, encode, is_numeric
 from lightning_xai.records.names import MISSING
+from lightning_xai.stats.bins import bin_edges, edge_text
 
 _QUANTILES, _EDGE_ROWS = 20, 20_000
 _MOST_CATEGORIES, _MOST_WHOLE_CATEGORIES = 5000, 20

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from lightning_xai.records.bins import Bins, bin_edges, bin_names
 from lightning_xai.records.columns import as_column, as_texts, check_length, encode, is_numeric
 from lightning_xai.records.names import MISSING, escape, suggest
+from lightning_xai.stats.bins import Bins, bin_edges, bin_names
 
 MOST_SLICES = 10_000
 _MOST_FRACTIONS = 20  # a column with more distinct fractions than this is a measurement, not a category

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from lightning_xai.records.bins import Bins, bin_edges, edge_text
 from lightning_xai.records.columns import as_column, as_texts, encode, is_numeric, positions_in
 from lightning_xai.records.names import MISSING
+from lightning_xai.stats.bins import Bins, bin_edges, edge_text
 
 
 def read_column(table: Any, index: int) -> pa.Array:

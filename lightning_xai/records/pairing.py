@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from scipy.special import bdtr
 
 from lightning_xai.records.columns import as_column, check_length, group_codes
 from lightning_xai.records.ledger import match_ids
 from lightning_xai.records.names import check_choice
+from lightning_xai.stats.paired import sign_flip_test
 
 CELLS = ("both_right", "only_a", "only_b", "both_wrong")
 
@@ -81,7 +81,7 @@ def paired_errors(
     leads = a.astype(np.int64) - b
     if (codes := group_codes(groups, len(a))) is not None:
         leads = np.bincount(codes, leads).astype(np.int64)
-    return PairedTable(both_right, only_a, only_b, both_wrong, _sign_flip_test(leads), cells, ids)
+    return PairedTable(both_right, only_a, only_b, both_wrong, sign_flip_test(leads), cells, ids)
 
 
 def as_flags(values: Any, name: str) -> np.ndarray:
@@ -90,20 +90,3 @@ def as_flags(values: Any, name: str) -> np.ndarray:
     if flags.dtype != bool and not np.isin(flags, (0, 1)).all():
         raise ValueError(f"`{name}` must be True or False for each sample. Pass `predictions == labels`.")
     return flags.astype(bool)
-
-
-def _sign_flip_test(leads: np.ndarray) -> float:
-    """Return how likely a total this far from 0 is, if each unit's lead could have gone either way."""
-    sizes, counts = np.unique(np.abs(leads[leads != 0]), return_counts=True)
-    smaller = int(min(leads[leads > 0].sum(), -leads[leads < 0].sum()))
-    if len(sizes) <= 1:
-        return min(2 * float(bdtr(smaller // sizes[0], counts[0], 0.5)), 1.0) if len(sizes) else 1.0
-    from scipy.signal import convolve  # slow to import, and only groups need them
-    from scipy.stats import binom
-
-    chances = np.ones(1)  # of each total that one side may collect, up to the one observed
-    for size, count in zip(sizes, counts, strict=True):
-        step = np.zeros(size * count + 1)
-        step[::size] = binom.pmf(np.arange(count + 1), count, 0.5)
-        chances = convolve(chances, step[: smaller + 1])[: smaller + 1]
-    return float(np.clip(2 * chances.sum(), 0, 1))

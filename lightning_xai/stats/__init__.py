@@ -1,0 +1,1 @@
+"""Intervals, paired tests and bins, on plain arrays. No torch."""
