@@ -14,7 +14,7 @@ from lightning_xai.callbacks.engine.passes import Pass
 from lightning_xai.callbacks.engine.samples import Sample
 from lightning_xai.callbacks.frames import mean_of_defined
 from lightning_xai.callbacks.probing import SHOWN_CARDS, Prober, Samples, card_title
-from lightning_xai.functional.anchors import Anchor, anchors, check_options
+from lightning_xai.functional.anchors.anchor import Anchor, anchors, check_options
 from lightning_xai.maskers.base import Masker
 from lightning_xai.model.classifier import Classifier
 from lightning_xai.records import ledger

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from lightning_xai.callbacks.engine.passes import Pass
 from lightning_xai.callbacks.explainer import Explainer
-from lightning_xai.functional.averaged_gradients import integrated_gradients, smooth_grad
 from lightning_xai.functional.explanation import Explanation
+from lightning_xai.functional.gradients.averaged import integrated_gradients, smooth_grad
 from lightning_xai.model.classifier import Classifier
 from lightning_xai.records.names import check_count
 from lightning_xai.records.report import Report

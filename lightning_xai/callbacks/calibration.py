@@ -10,7 +10,7 @@ from lightning_xai.callbacks.base import Observer
 from lightning_xai.callbacks.engine.passes import Pass
 from lightning_xai.callbacks.slice_metrics import shared_slicer
 from lightning_xai.callbacks.slices import SliceBy, Slicer
-from lightning_xai.functional.calibration import calibration, calibration_error, reliability
+from lightning_xai.functional.slices.calibration import calibration, calibration_error, reliability
 from lightning_xai.records import ledger
 from lightning_xai.records.names import check_count
 from lightning_xai.records.report import Curves, Report, Table

@@ -20,7 +20,7 @@ from lightning_xai.callbacks.probing import SHOWN_CARDS, Prober, Samples, card_t
 from lightning_xai.callbacks.recorder import recorder_of
 from lightning_xai.functional.drift import is_empty, region_share
 from lightning_xai.functional.explanation import Explanation, PartsExplanation
-from lightning_xai.functional.slicing import by_class
+from lightning_xai.functional.slices.partitions import by_class
 from lightning_xai.model.classifier import Classifier
 from lightning_xai.model.outputs import target_score
 from lightning_xai.model.pixels import map_shape

@@ -15,10 +15,10 @@ from lightning_xai.callbacks.probing import Prober, labels_and_regions
 from lightning_xai.callbacks.recorder import recorder_of
 from lightning_xai.callbacks.slice_metrics import shared_slicer, slice_report
 from lightning_xai.callbacks.slices import SliceBy, Slicer
-from lightning_xai.functional.attack import DEFAULT_EPSILONS, Attack, Norm, check_epsilons
-from lightning_xai.functional.audit import smallest_epsilon
-from lightning_xai.functional.fgsm import fgsm
-from lightning_xai.functional.slice_metrics import slice_table
+from lightning_xai.functional.attacks.audit import smallest_epsilon
+from lightning_xai.functional.attacks.base import DEFAULT_EPSILONS, Attack, Norm, check_epsilons
+from lightning_xai.functional.attacks.fgsm import fgsm
+from lightning_xai.functional.slices.metrics import slice_table
 from lightning_xai.model.classifier import Classifier
 from lightning_xai.model.pixels import PixelSpace
 from lightning_xai.records import ledger

@@ -13,7 +13,7 @@ from lightning_xai.callbacks.engine.ranks import gather
 from lightning_xai.callbacks.engine.samples import Batch
 from lightning_xai.callbacks.explainer import Explainer
 from lightning_xai.functional.explanation import Explanation
-from lightning_xai.functional.grad_cam import VARIANT_NAMES, Variant, faithful_variant, grad_cam
+from lightning_xai.functional.gradients.grad_cam import VARIANT_NAMES, Variant, faithful_variant, grad_cam
 from lightning_xai.model.classifier import Classifier
 from lightning_xai.model.isolation import hooked
 from lightning_xai.model.layers import Layer, find_sites

@@ -14,8 +14,13 @@ from lightning_xai.callbacks.engine.passes import Pass
 from lightning_xai.callbacks.engine.samples import Batch
 from lightning_xai.callbacks.galleries import identity_lines, said
 from lightning_xai.callbacks.references import Reference, ReferenceSource
-from lightning_xai.functional.interventions import Effect, Outcome, check_conditions, check_pixels
-from lightning_xai.functional.perturbing import Condition, Samples, perturb
+from lightning_xai.functional.perturbation.interventions import (
+    Effect,
+    Outcome,
+    check_conditions,
+    check_pixels,
+)
+from lightning_xai.functional.perturbation.perturbing import Condition, Samples, perturb
 from lightning_xai.model.batching import choose_batch_size, chunks, logits_in_batches
 from lightning_xai.model.outputs import predict
 from lightning_xai.model.tuning import tuned

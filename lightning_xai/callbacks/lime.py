@@ -11,7 +11,7 @@ from lightning_xai.callbacks.engine.passes import Pass
 from lightning_xai.callbacks.explainer import Explainer
 from lightning_xai.callbacks.frames import mean_of_defined
 from lightning_xai.functional.explanation import Explanation
-from lightning_xai.functional.lime import check_options, lime
+from lightning_xai.functional.perturbation.lime import check_options, lime
 from lightning_xai.maskers.base import Masker
 from lightning_xai.model.classifier import Classifier
 from lightning_xai.records.report import Report

@@ -15,7 +15,7 @@ from lightning_xai.callbacks.explainer import Explainer
 from lightning_xai.callbacks.frames import mean_of_defined
 from lightning_xai.callbacks.recorder import recorder_of
 from lightning_xai.functional.explanation import Explanation
-from lightning_xai.functional.occlusion import occlusion, region_combinations
+from lightning_xai.functional.perturbation.occlusion import occlusion, region_combinations
 from lightning_xai.maskers.base import Masker
 from lightning_xai.model.classifier import Classifier
 from lightning_xai.model.outputs import Score

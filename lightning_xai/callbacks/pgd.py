@@ -7,8 +7,8 @@ from lightning_xai.callbacks.engine.passes import Pass
 from lightning_xai.callbacks.engine.samples import Batch
 from lightning_xai.callbacks.fgsm import FGSM
 from lightning_xai.callbacks.slices import SliceBy
-from lightning_xai.functional.attack import DEFAULT_EPSILONS, Attack, Norm
-from lightning_xai.functional.pgd import check_options, pgd
+from lightning_xai.functional.attacks.base import DEFAULT_EPSILONS, Attack, Norm
+from lightning_xai.functional.attacks.pgd import check_options, pgd
 
 
 class PGD(FGSM):

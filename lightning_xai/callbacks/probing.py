@@ -11,7 +11,7 @@ from torch import Tensor
 from lightning_xai.callbacks.base import Observer
 from lightning_xai.callbacks.engine.passes import Pass
 from lightning_xai.callbacks.engine.samples import Batch, Sample, stack_inputs
-from lightning_xai.functional.masking import default_masker
+from lightning_xai.functional.perturbation.masking import default_masker
 from lightning_xai.maskers.base import Masker
 from lightning_xai.maskers.tabular import TabularMasker
 from lightning_xai.model.classifier import Classifier

@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from lightning_xai.callbacks.engine.passes import Pass
 from lightning_xai.callbacks.explainer import Explainer
 from lightning_xai.functional.explanation import Explanation, PartsExplanation
-from lightning_xai.functional.saliency import saliency
+from lightning_xai.functional.gradients.saliency import saliency
 from lightning_xai.model.classifier import Classifier
 from lightning_xai.model.outputs import Score
 from lightning_xai.records.columns import to_numpy

@@ -14,8 +14,8 @@ from lightning_xai.callbacks.engine.passes import Pass
 from lightning_xai.callbacks.engine.samples import Batch, Sample, stack_inputs
 from lightning_xai.callbacks.galleries import identity_lines, said
 from lightning_xai.callbacks.probing import Prober
-from lightning_xai.functional.pasting import PEAK, WindowPaster, WordPaster
-from lightning_xai.functional.shortcut_scan import Cue, paster_for, rank_cues
+from lightning_xai.functional.discovery.pasting import PEAK, WindowPaster, WordPaster
+from lightning_xai.functional.discovery.shortcut_scan import Cue, paster_for, rank_cues
 from lightning_xai.maskers.regions import region_mask
 from lightning_xai.maskers.text import TextMasker
 from lightning_xai.model.classifier import Classifier

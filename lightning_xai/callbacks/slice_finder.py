@@ -16,8 +16,8 @@ from lightning_xai.callbacks.base import Observer
 from lightning_xai.callbacks.engine.passes import Pass
 from lightning_xai.callbacks.engine.samples import Batch
 from lightning_xai.callbacks.galleries import GALLERY_SIZE, gallery
-from lightning_xai.functional.find_slices import FoundSlice, check_options, find_slices
-from lightning_xai.functional.properties import SKETCH_WIDTH, clusters, input_properties, sketch
+from lightning_xai.functional.discovery.find_slices import FoundSlice, check_options, find_slices
+from lightning_xai.functional.discovery.properties import SKETCH_WIDTH, clusters, input_properties, sketch
 from lightning_xai.model.shortcut import is_compiled
 from lightning_xai.records import ledger
 from lightning_xai.records.columns import positions_in

@@ -13,8 +13,8 @@ from lightning_xai.callbacks.base import Observer, observers_of
 from lightning_xai.callbacks.engine.passes import Pass
 from lightning_xai.callbacks.engine.samples import Batch
 from lightning_xai.callbacks.slices import SliceBy, Slicer
-from lightning_xai.functional.custom_metrics import Metrics, name_metrics
-from lightning_xai.functional.slice_metrics import (
+from lightning_xai.functional.slices.custom_metrics import Metrics, name_metrics
+from lightning_xai.functional.slices.metrics import (
     DEFAULT_MIN_COUNT,
     FIGURES,
     confusion_matrix,

@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from lightning_xai.callbacks.engine.passes import Pass
-from lightning_xai.functional.slice_metrics import DEFAULT_MIN_COUNT
-from lightning_xai.functional.slicing import Partition, by_class, by_value, cross
+from lightning_xai.functional.slices.metrics import DEFAULT_MIN_COUNT
+from lightning_xai.functional.slices.partitions import Partition, by_class, by_value, cross
 from lightning_xai.records import ledger
 from lightning_xai.records.columns import check_length
 from lightning_xai.records.names import check_count, escape, suggest

@@ -1,28 +1,28 @@
 """Every method as a function: data in, one frozen result out. None of them alters the model."""
 
-from lightning_xai.functional.anchors import Anchor, anchors
-from lightning_xai.functional.attack import Attack, Audit
-from lightning_xai.functional.audit import smallest_epsilon
-from lightning_xai.functional.averaged_gradients import (
+from lightning_xai.functional.anchors.anchor import Anchor, anchors
+from lightning_xai.functional.attacks.audit import smallest_epsilon
+from lightning_xai.functional.attacks.base import Attack, Audit
+from lightning_xai.functional.attacks.fgsm import fgsm
+from lightning_xai.functional.attacks.pgd import pgd
+from lightning_xai.functional.discovery.find_slices import FoundSlice, find_slices
+from lightning_xai.functional.discovery.shortcut_scan import Cue, shortcut_scan
+from lightning_xai.functional.drift import Drift, drift, region_share
+from lightning_xai.functional.explanation import Explanation, PartsExplanation
+from lightning_xai.functional.gradients.averaged import (
     IntegratedExplanation,
     integrated_gradients,
     smooth_grad,
 )
-from lightning_xai.functional.calibration import calibration
-from lightning_xai.functional.drift import Drift, drift, region_share
-from lightning_xai.functional.explanation import Explanation, PartsExplanation
-from lightning_xai.functional.fgsm import fgsm
-from lightning_xai.functional.find_slices import FoundSlice, find_slices
-from lightning_xai.functional.grad_cam import CamExplanation, faithful_variant, grad_cam
-from lightning_xai.functional.interventions import Effect, interventions
-from lightning_xai.functional.lime import LimeExplanation, lime
+from lightning_xai.functional.gradients.grad_cam import CamExplanation, faithful_variant, grad_cam
+from lightning_xai.functional.gradients.saliency import saliency
 from lightning_xai.functional.map_quality import Quality, map_quality
-from lightning_xai.functional.occlusion import OcclusionExplanation, occlusion
-from lightning_xai.functional.pgd import pgd
+from lightning_xai.functional.perturbation.interventions import Effect, interventions
+from lightning_xai.functional.perturbation.lime import LimeExplanation, lime
+from lightning_xai.functional.perturbation.occlusion import OcclusionExplanation, occlusion
 from lightning_xai.functional.predictions import Predictions, predictions
-from lightning_xai.functional.saliency import saliency
-from lightning_xai.functional.shortcut_scan import Cue, shortcut_scan
-from lightning_xai.functional.slice_metrics import slice_metrics, worst_slice
+from lightning_xai.functional.slices.calibration import calibration
+from lightning_xai.functional.slices.metrics import slice_metrics, worst_slice
 from lightning_xai.records.judge import Limits, judge
 from lightning_xai.records.pairing import PairedTable, paired_errors
 from lightning_xai.records.suspects import suspect_labels

@@ -10,13 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_xai.functional.averaged_gradients import integrated_gradients, smooth_grad
 from lightning_xai.functional.drift import drift, is_empty
 from lightning_xai.functional.explanation import Classes, Explanation
-from lightning_xai.functional.grad_cam import grad_cam
-from lightning_xai.functional.occlusion import occlusion
-from lightning_xai.functional.saliency import saliency
-from lightning_xai.functional.window_scores import Replacer
+from lightning_xai.functional.gradients.averaged import integrated_gradients, smooth_grad
+from lightning_xai.functional.gradients.grad_cam import grad_cam
+from lightning_xai.functional.gradients.saliency import saliency
+from lightning_xai.functional.perturbation.occlusion import occlusion
+from lightning_xai.functional.perturbation.window_scores import Replacer
 from lightning_xai.maskers.fills import Fill, fill_for
 from lightning_xai.maskers.regions import Region, region_mask
 from lightning_xai.model.classifier import Classifier, Model

@@ -14,7 +14,7 @@ from sklearn.tree import DecisionTreeClassifier
 
 import lightning_xai as xai
 from lightning_xai.functional import anchors
-from lightning_xai.functional.bandit import kl_lower, kl_lucb, kl_upper, ranked
+from lightning_xai.functional.anchors.bandit import kl_lower, kl_lucb, kl_upper, ranked
 
 ROWS = np.random.default_rng(0).integers(1, 5, (4000, 6)).astype(float)
 MASKER = xai.TabularMasker(ROWS, list("abcdef"), bins=dict.fromkeys("abcdef", (1, 2, 3)))

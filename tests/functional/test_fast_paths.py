@@ -12,7 +12,7 @@ from torch import nn
 
 import lightning_xai as xai
 from lightning_xai import functional as F
-from lightning_xai.functional import incremental
+from lightning_xai.functional.perturbation import incremental
 from lightning_xai.model import tuning
 from lightning_xai.model.classifier import Classifier
 from lightning_xai.model.patches import Boxes, Patched, Tape

@@ -17,7 +17,7 @@ from sklearn.pipeline import make_pipeline
 
 import lightning_xai as xai
 from lightning_xai.functional import lime
-from lightning_xai.functional.surrogate import Surrogate
+from lightning_xai.functional.perturbation.surrogate import Surrogate
 from lightning_xai.maskers.base import Masks
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_xai.functional.attack import Audit, Norm, Target, as_attacked
+from lightning_xai.functional.attacks.base import Audit, Norm, Target, as_attacked
 from lightning_xai.functional.explanation import Classes
 from lightning_xai.model.classifier import Model
 from lightning_xai.model.pixels import Bounds, Normalize, PixelSpace

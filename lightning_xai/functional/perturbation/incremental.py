@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_xai.functional.windows import Windows
+from lightning_xai.functional.perturbation.windows import Windows
 from lightning_xai.model.batching import choose_batch_size, in_batches
 from lightning_xai.model.classifier import Classifier
 from lightning_xai.model.patches import Boxes, Patched, Tape

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import ndtr
 from scipy.stats import hypergeom
 
-from lightning_xai.functional.slice_search import Attribute, best_rule, meets
+from lightning_xai.functional.discovery.slice_search import Attribute, best_rule, meets
 from lightning_xai.records.columns import check_length, group_codes, scramble
 from lightning_xai.records.names import check_count
 from lightning_xai.records.pairing import as_flags

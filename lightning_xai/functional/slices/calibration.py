@@ -8,8 +8,8 @@ import pyarrow as pa
 import torch
 from torchmetrics.functional.classification import binary_calibration_error
 
-from lightning_xai.functional.slice_metrics import DEFAULT_MIN_COUNT, slice_table
-from lightning_xai.functional.slicing import By, partitions
+from lightning_xai.functional.slices.metrics import DEFAULT_MIN_COUNT, slice_table
+from lightning_xai.functional.slices.partitions import By, partitions
 from lightning_xai.records.columns import check_length, group_codes, to_numpy
 from lightning_xai.records.names import check_count
 from lightning_xai.records.pairing import as_flags

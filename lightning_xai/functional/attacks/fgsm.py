@@ -7,8 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_xai.functional.attack import DEFAULT_EPSILONS, Attack, Target, as_attacked, check_epsilons
-from lightning_xai.functional.audit import auditor
+from lightning_xai.functional.attacks.audit import auditor
+from lightning_xai.functional.attacks.base import (
+    DEFAULT_EPSILONS,
+    Attack,
+    Target,
+    as_attacked,
+    check_epsilons,
+)
 from lightning_xai.functional.explanation import Classes
 from lightning_xai.model.classifier import Model
 from lightning_xai.model.pixels import Bounds, Normalize, PixelSpace

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from lightning_xai.functional.discovery.pasting import Candidates, WindowPaster, WordPaster
 from lightning_xai.functional.explanation import Classes
-from lightning_xai.functional.masking import holds_texts
-from lightning_xai.functional.pasting import Candidates, WindowPaster, WordPaster
-from lightning_xai.functional.windows import Size
+from lightning_xai.functional.perturbation.masking import holds_texts
+from lightning_xai.functional.perturbation.windows import Size
 from lightning_xai.maskers.base import Masker
 from lightning_xai.maskers.text import TextMasker
 from lightning_xai.model.batching import logits_in_batches

@@ -13,8 +13,8 @@ from itertools import islice
 import numpy as np
 from scipy.special import ndtri
 
-from lightning_xai.functional.bandit import exact_lower_bound, kl_lower, kl_lucb, ranked
-from lightning_xai.functional.oracle import Asking, Oracle
+from lightning_xai.functional.anchors.bandit import exact_lower_bound, kl_lower, kl_lucb, ranked
+from lightning_xai.functional.anchors.oracle import Asking, Oracle
 from lightning_xai.maskers.rules import Rules
 
 _TOLERANCE, _ROUNDS = 0.15, 4

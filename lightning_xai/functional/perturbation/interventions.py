@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_xai.functional.explanation import Classes
-from lightning_xai.functional.perturbing import Condition, Samples, perturb, requests
+from lightning_xai.functional.perturbation.perturbing import Condition, Samples, perturb, requests
 from lightning_xai.maskers.regions import Region, region_mask
 from lightning_xai.model.batching import choose_batch_size, chunks, logits_in_batches
 from lightning_xai.model.classifier import Classifier, Model

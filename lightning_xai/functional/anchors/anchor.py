@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from lightning_xai.functional.anchor_search import Search, Tested
-from lightning_xai.functional.masking import check_queries, masked
-from lightning_xai.functional.oracle import Oracle, run_together
+from lightning_xai.functional.anchors.oracle import Oracle, run_together
+from lightning_xai.functional.anchors.search import Search, Tested
+from lightning_xai.functional.perturbation.masking import check_queries, masked
 from lightning_xai.maskers.base import Masker, Parts
 from lightning_xai.maskers.rows import RowParts
 from lightning_xai.maskers.rules import Rules

@@ -7,8 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from lightning_xai.functional.incremental import incremental
-from lightning_xai.functional.windows import Windows
+from lightning_xai.functional.perturbation.incremental import incremental
+from lightning_xai.functional.perturbation.windows import Windows
 from lightning_xai.model.batching import choose_batch_size, in_batches
 from lightning_xai.model.classifier import Classifier
 from lightning_xai.model.pixels import with_channel_axis

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from lightning_xai.functional.class_figures import ClassFigures, class_figures
-from lightning_xai.functional.custom_metrics import Metrics, metric_columns, name_metrics
-from lightning_xai.functional.slicing import By, Partition, by_class, everything, partitions
+from lightning_xai.functional.slices.class_figures import ClassFigures, class_figures
+from lightning_xai.functional.slices.custom_metrics import Metrics, metric_columns, name_metrics
+from lightning_xai.functional.slices.partitions import By, Partition, by_class, everything, partitions
 from lightning_xai.model.outputs import NO_PREDICTION, as_classes
 from lightning_xai.records.columns import (
     as_column,

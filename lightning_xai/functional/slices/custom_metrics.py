@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torchmetrics import Metric, MetricCollection
 
-from lightning_xai.functional.slicing import Partition
+from lightning_xai.functional.slices.partitions import Partition
 from lightning_xai.stats.intervals import Estimate
 
 Metrics = Metric | MetricCollection | Sequence[Metric] | Mapping[str, Metric]

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from lightning_xai.functional.explanation import Classes, PartsExplanation
-from lightning_xai.functional.masking import Masked, check_queries, masked
-from lightning_xai.functional.surrogate import SELECTIONS, Fit, Surrogate
+from lightning_xai.functional.perturbation.masking import Masked, check_queries, masked
+from lightning_xai.functional.perturbation.surrogate import SELECTIONS, Fit, Surrogate
 from lightning_xai.maskers.base import Masker, Masks, Parts
 from lightning_xai.model.classifier import Classifier, Model
 from lightning_xai.model.outputs import Outputs, as_classes, check_classes, count_classes, log_probabilities

@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_xai.functional.saliency import saliency
-from lightning_xai.functional.window_scores import Replacer
-from lightning_xai.functional.windows import Size, Windows
+from lightning_xai.functional.gradients.saliency import saliency
+from lightning_xai.functional.perturbation.window_scores import Replacer
+from lightning_xai.functional.perturbation.windows import Size, Windows
 from lightning_xai.maskers.base import Masker
 from lightning_xai.maskers.rows import RowParts
 from lightning_xai.maskers.text import TextMasker, TextParts

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lightning_xai.functional.slicing import Partition
+from lightning_xai.functional.slices.partitions import Partition
 from lightning_xai.stats.intervals import Estimate, Units, distinct, find_units
 
 

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from lightning_xai.functional.drift import cosine
 from lightning_xai.functional.explanation import Classes, Explanation, PartsExplanation
-from lightning_xai.functional.masking import holds_texts, masked
-from lightning_xai.functional.window_scores import Replacer
-from lightning_xai.functional.windows import Size, Windows
+from lightning_xai.functional.perturbation.masking import holds_texts, masked
+from lightning_xai.functional.perturbation.window_scores import Replacer
+from lightning_xai.functional.perturbation.windows import Size, Windows
 from lightning_xai.maskers.base import Masker
 from lightning_xai.maskers.fills import Fill, describe, fill_for
 from lightning_xai.maskers.regions import Region, region_mask

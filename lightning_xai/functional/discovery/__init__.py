@@ -1,0 +1,1 @@
+"""Searches for shortcuts and weak slices."""

@@ -1,0 +1,1 @@
+"""Methods that change the inputs and ask the model again."""

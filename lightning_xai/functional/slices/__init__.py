@@ -1,0 +1,1 @@
+"""Figures per slice of the data."""
