@@ -31,9 +31,9 @@ from .functional.perturbation.conditions import Cover as Cover
 from .functional.perturbation.conditions import Noise as Noise
 from .functional.perturbation.conditions import ReplaceBackground as ReplaceBackground
 from .functional.perturbation.conditions import Shift as Shift
-from .maskers.image import ImageMasker as ImageMasker
-from .maskers.tabular import TabularMasker as TabularMasker
-from .maskers.text import TextMasker as TextMasker
+from .maskers.image.masker import ImageMasker as ImageMasker
+from .maskers.tabular.masker import TabularMasker as TabularMasker
+from .maskers.text.masker import TextMasker as TextMasker
 from .records.ledger import SampleMismatch as SampleMismatch
 from .records.report import Report as Report
 from .records.run import load_run as load_run

@@ -17,7 +17,7 @@ from lightning_xai.functional.gradients.grad_cam import VARIANT_NAMES, Variant, 
 from lightning_xai.model.classifier import Classifier
 from lightning_xai.model.isolation import hooked
 from lightning_xai.model.layers import Layer, find_sites
-from lightning_xai.model.shortcut import head_of, is_compiled, modules_before
+from lightning_xai.model.speedups.head import head_of, is_compiled, modules_before
 from lightning_xai.records.names import check_choice
 
 

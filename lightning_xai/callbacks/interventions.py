@@ -23,7 +23,7 @@ from lightning_xai.functional.perturbation.interventions import (
 from lightning_xai.functional.perturbation.perturbing import Condition, Samples, perturb
 from lightning_xai.model.batching import choose_batch_size, chunks, logits_in_batches
 from lightning_xai.model.outputs import predict
-from lightning_xai.model.tuning import tuned
+from lightning_xai.model.speedups.tuning import tuned
 from lightning_xai.records import ledger
 from lightning_xai.records.columns import group_codes
 from lightning_xai.records.names import escape

@@ -13,7 +13,7 @@ from lightning_xai.callbacks.engine.passes import Pass
 from lightning_xai.callbacks.engine.samples import Batch, Sample, stack_inputs
 from lightning_xai.functional.perturbation.masking import default_masker
 from lightning_xai.maskers.base import Masker
-from lightning_xai.maskers.tabular import TabularMasker
+from lightning_xai.maskers.tabular.masker import TabularMasker
 from lightning_xai.model.classifier import Classifier
 from lightning_xai.records import ledger
 from lightning_xai.records.names import check_choice

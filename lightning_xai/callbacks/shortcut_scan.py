@@ -17,10 +17,10 @@ from lightning_xai.callbacks.probing import Prober
 from lightning_xai.functional.discovery.pasting import PEAK, WindowPaster, WordPaster
 from lightning_xai.functional.discovery.shortcut_scan import Cue, paster_for, rank_cues
 from lightning_xai.maskers.regions import region_mask
-from lightning_xai.maskers.text import TextMasker
+from lightning_xai.maskers.text.masker import TextMasker
 from lightning_xai.model.classifier import Classifier
 from lightning_xai.model.pixels import map_shape
-from lightning_xai.model.tuning import tuned
+from lightning_xai.model.speedups.tuning import tuned
 from lightning_xai.records import ledger
 from lightning_xai.records.columns import group_codes, positions_in
 from lightning_xai.records.names import check_count

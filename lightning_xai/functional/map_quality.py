@@ -21,8 +21,8 @@ from lightning_xai.maskers.fills import Fill, fill_for
 from lightning_xai.maskers.regions import Region, region_mask
 from lightning_xai.model.classifier import Classifier, Model
 from lightning_xai.model.outputs import target_score
+from lightning_xai.model.speedups.tuning import tuned
 from lightning_xai.model.swapping import with_shuffled_weights
-from lightning_xai.model.tuning import tuned
 from lightning_xai.records.names import check_choice
 
 Method = Callable[..., Explanation]

@@ -2,12 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
-
-if TYPE_CHECKING:
-    from lightning_xai.maskers.base import Parts
 
 
 class Rules(ABC):
@@ -55,19 +52,24 @@ class KeptParts(Rules):
 
     beam, step = 2, 16
 
-    def __init__(self, parts: "Parts", found_in: Callable[[list[int], Any], np.ndarray]) -> None:
-        self._parts, self._found_in = parts, found_in
-        self.part, self.implies = np.arange(len(parts)), np.eye(len(parts), dtype=bool)
+    def __init__(
+        self,
+        names: list[str],
+        draw: Callable[[np.ndarray, np.random.Generator], np.ndarray],
+        found_in: Callable[[list[int], Any], np.ndarray],
+    ) -> None:
+        self._names, self._draw, self._found_in = names, draw, found_in
+        self.part, self.implies = np.arange(len(names)), np.eye(len(names), dtype=bool)
 
     def sample(self, rules: np.ndarray, generator: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         masks = rules | (generator.random(rules.shape) < 0.5)
-        return self._parts.draw(masks, generator), masks
+        return self._draw(masks, generator), masks
 
     def tally(self, rules: np.ndarray, agree: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         return 0.5 ** rules.sum(1), np.zeros(len(rules)), np.zeros(len(rules))
 
     def describe(self, rule: np.ndarray) -> list[str]:
-        return [self._parts.names[index] for index in np.flatnonzero(rule)]
+        return [self._names[index] for index in np.flatnonzero(rule)]
 
     def holds(self, rule: np.ndarray, inputs: Any) -> np.ndarray:
         return self._found_in(np.flatnonzero(rule).tolist(), inputs)

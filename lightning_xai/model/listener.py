@@ -14,9 +14,9 @@ from lightning_xai.model.batching import out_of_memory
 from lightning_xai.model.classifier import Classifier, take
 from lightning_xai.model.outputs import Outputs, as_tasks, class_scores, logits_from_probabilities, predict
 from lightning_xai.model.routes import Chain, Forward, Route, direct, user_route
+from lightning_xai.model.speedups.tuning import same_logits
 from lightning_xai.model.squashing import are_probabilities
 from lightning_xai.model.tap import REPLAYED_ROWS, Call, Tap
-from lightning_xai.model.tuning import same_logits
 
 _REMEDY = "Pass Recorder(forward=lambda module, inputs: ...) with all that the step does to get its logits"
 

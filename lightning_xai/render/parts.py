@@ -9,9 +9,9 @@ from skimage.segmentation import find_boundaries
 from torch import Tensor
 
 from lightning_xai.maskers.base import Parts
-from lightning_xai.maskers.image import ImageParts
-from lightning_xai.maskers.rows import RowParts
-from lightning_xai.maskers.text import TextParts
+from lightning_xai.maskers.image.masker import ImageParts
+from lightning_xai.maskers.tabular.rows import RowParts
+from lightning_xai.maskers.text.masker import TextParts
 from lightning_xai.model.outputs import log_probabilities
 from lightning_xai.model.pixels import PixelSpace
 from lightning_xai.records.columns import to_numpy

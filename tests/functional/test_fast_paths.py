@@ -13,9 +13,9 @@ from torch import nn
 import lightning_xai as xai
 from lightning_xai import functional as F
 from lightning_xai.functional.perturbation import incremental
-from lightning_xai.model import tuning
 from lightning_xai.model.classifier import Classifier
-from lightning_xai.model.patches import Boxes, Patched, Tape
+from lightning_xai.model.speedups import tuning
+from lightning_xai.model.speedups.patches import Boxes, Patched, Tape
 
 
 def with_statistics(model):

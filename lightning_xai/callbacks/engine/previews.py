@@ -9,7 +9,7 @@ import pyarrow as pa
 from lightning_xai.callbacks.engine.passes import Pass
 from lightning_xai.callbacks.engine.ranks import gather
 from lightning_xai.callbacks.engine.samples import Batch
-from lightning_xai.maskers.text import TextMasker
+from lightning_xai.maskers.text.masker import TextMasker
 from lightning_xai.records.evidence import encode_picture
 from lightning_xai.records.run import PREVIEWS
 from lightning_xai.render.pictures import picture

@@ -11,8 +11,8 @@ from lightning_xai.functional.anchors.oracle import Oracle, run_together
 from lightning_xai.functional.anchors.search import Search, Tested
 from lightning_xai.functional.perturbation.masking import check_queries, masked
 from lightning_xai.maskers.base import Masker, Parts
-from lightning_xai.maskers.rows import RowParts
 from lightning_xai.maskers.rules import Rules
+from lightning_xai.maskers.tabular.rows import RowParts
 from lightning_xai.model.batching import chunks
 from lightning_xai.model.classifier import Classifier, Model
 from lightning_xai.model.outputs import NO_PREDICTION, Outputs, predict

@@ -23,7 +23,7 @@ from lightning_xai.model.outputs import (
     widen,
 )
 from lightning_xai.model.pixels import PixelSpace
-from lightning_xai.model.tuning import tuned
+from lightning_xai.model.speedups.tuning import tuned
 from lightning_xai.records.columns import to_numpy
 
 Norm = Literal["inf", "l2"]

@@ -14,8 +14,8 @@ from lightning_xai.functional.gradients.saliency import saliency
 from lightning_xai.functional.perturbation.window_scores import Replacer
 from lightning_xai.functional.perturbation.windows import Size, Windows
 from lightning_xai.maskers.base import Masker
-from lightning_xai.maskers.rows import RowParts
-from lightning_xai.maskers.text import TextMasker, TextParts
+from lightning_xai.maskers.tabular.rows import RowParts
+from lightning_xai.maskers.text.masker import TextMasker, TextParts
 from lightning_xai.model.batching import choose_batch_size, logits_in_batches
 from lightning_xai.model.classifier import Classifier, take
 from lightning_xai.model.outputs import predict

@@ -10,11 +10,11 @@ from lightning_xai.functional.explanation import Classes
 from lightning_xai.functional.perturbation.masking import holds_texts
 from lightning_xai.functional.perturbation.windows import Size
 from lightning_xai.maskers.base import Masker
-from lightning_xai.maskers.text import TextMasker
+from lightning_xai.maskers.text.masker import TextMasker
 from lightning_xai.model.batching import logits_in_batches
 from lightning_xai.model.classifier import Classifier, Model
 from lightning_xai.model.outputs import Outputs, check_classes, count_classes, per_sample_classes, predict
-from lightning_xai.model.tuning import tuned
+from lightning_xai.model.speedups.tuning import tuned
 from lightning_xai.records.columns import group_codes, to_numpy
 from lightning_xai.stats.intervals import rates
 

@@ -13,7 +13,7 @@ from lightning_xai.model.batching import choose_batch_size, in_batches, logits_i
 from lightning_xai.model.classifier import Classifier, Model
 from lightning_xai.model.gradients import input_gradient
 from lightning_xai.model.outputs import per_sample_classes, resolve_target, target_score, widen
-from lightning_xai.model.tuning import tuned
+from lightning_xai.model.speedups.tuning import tuned
 from lightning_xai.records.names import check_count
 
 

@@ -13,7 +13,7 @@ from lightning_xai.functional.explanation import Classes, Explanation, explain_i
 from lightning_xai.model.classifier import Classifier, Model
 from lightning_xai.model.layers import Layer, Site, find_sites, read_sites
 from lightning_xai.model.outputs import resolve_target, target_score
-from lightning_xai.model.tuning import tuned
+from lightning_xai.model.speedups.tuning import tuned
 from lightning_xai.records.names import check_choice
 
 Variant = Literal["grad_cam", "hires_cam", "grad_cam++"]

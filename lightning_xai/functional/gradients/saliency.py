@@ -7,7 +7,7 @@ from lightning_xai.functional.explanation import Classes, Explanation, explain_i
 from lightning_xai.model.classifier import Classifier, Model
 from lightning_xai.model.gradients import embedding_gradient, input_gradient
 from lightning_xai.model.outputs import Score, resolve_target, target_score
-from lightning_xai.model.tuning import tuned
+from lightning_xai.model.speedups.tuning import tuned
 
 
 def saliency(

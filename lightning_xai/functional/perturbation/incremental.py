@@ -11,8 +11,8 @@ from torch import Tensor
 from lightning_xai.functional.perturbation.windows import Windows
 from lightning_xai.model.batching import choose_batch_size, in_batches
 from lightning_xai.model.classifier import Classifier
-from lightning_xai.model.patches import Boxes, Patched, Tape
-from lightning_xai.model.tuning import is_full_precision, same_logits
+from lightning_xai.model.speedups.patches import Boxes, Patched, Tape
+from lightning_xai.model.speedups.tuning import is_full_precision, same_logits
 
 LEAST_WINDOWS, LEAST_PIXELS = 32, 96 * 96
 _LEAST_OPERATIONS = 5

@@ -23,7 +23,7 @@ from lightning_xai.model.outputs import (
     target_score,
 )
 from lightning_xai.model.pixels import Bounds, Normalize, PixelSpace, map_shape
-from lightning_xai.model.tuning import tuned
+from lightning_xai.model.speedups.tuning import tuned
 from lightning_xai.records.columns import as_column, check_length, to_numpy
 from lightning_xai.records.pairing import PairedTable, paired_errors
 

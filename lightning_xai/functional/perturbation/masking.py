@@ -11,14 +11,14 @@ from torch import Tensor
 
 from lightning_xai.functional.explanation import Classes
 from lightning_xai.maskers.base import Masker, Parts
-from lightning_xai.maskers.image import ImageMasker
-from lightning_xai.maskers.tabular import TabularMasker
-from lightning_xai.maskers.text import TextMasker
+from lightning_xai.maskers.image.masker import ImageMasker
+from lightning_xai.maskers.tabular.masker import TabularMasker
+from lightning_xai.maskers.text.masker import TextMasker
 from lightning_xai.model.batching import logits_in_batches
 from lightning_xai.model.classifier import Classifier, Model, take
 from lightning_xai.model.outputs import Outputs, per_sample_classes, resolve_target
+from lightning_xai.model.speedups.tuning import tuned
 from lightning_xai.model.squashing import are_probabilities, may_be_probabilities
-from lightning_xai.model.tuning import tuned
 from lightning_xai.records.names import check_count
 
 _USUAL_QUERIES = 1000

@@ -21,7 +21,7 @@ from lightning_xai.model.batching import choose_batch_size, logits_in_batches
 from lightning_xai.model.classifier import Classifier, Model
 from lightning_xai.model.outputs import Outputs, Score, per_sample_classes, resolve_target, target_score
 from lightning_xai.model.pixels import map_shape
-from lightning_xai.model.tuning import tuned
+from lightning_xai.model.speedups.tuning import tuned
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,9 @@ import numpy as np
 import pyarrow as pa
 
 from lightning_xai.maskers.base import Masker, Parts
-from lightning_xai.maskers.features import Feature, read_column
-from lightning_xai.maskers.rows import Background, RowParts, Stack
+from lightning_xai.maskers.tabular.background import Background
+from lightning_xai.maskers.tabular.features import Feature, read_column
+from lightning_xai.maskers.tabular.rows import RowParts, Stack
 from lightning_xai.model.pixels import Normalize, PixelSpace
 from lightning_xai.records.columns import as_texts, is_numeric, to_numpy
 from lightning_xai.records.names import check_choice, suggest

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from lightning_xai.maskers.base import Masker, Masks, Parts
 from lightning_xai.maskers.rules import KeptParts, Rules
-from lightning_xai.maskers.words import Words, find_words
+from lightning_xai.maskers.text.words import Words, find_words
 from lightning_xai.model.batching import choose_batch_size
 from lightning_xai.model.classifier import Classifier
 from lightning_xai.records.columns import to_numpy
@@ -152,7 +152,7 @@ class TextParts(Parts):
         return list(map("".join, pieces.tolist()))
 
     def rules(self) -> Rules:
-        return KeptParts(self, self._found_in)
+        return KeptParts(self.names, self.draw, self._found_in)
 
     def _found_in(self, parts: list[int], inputs: Any) -> np.ndarray:
         wanted = {self.names[index] for index in parts}

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from lightning_xai.model.classifier import Classifier
-from lightning_xai.model.folding import Folding, Survey
 from lightning_xai.model.isolation import hooked
+from lightning_xai.model.speedups.folding import Folding, Survey
 
 LEAST_VALUES = 2**21  # input values to be pushed through the model, below which preparing does not pay
 

@@ -5,52 +5,52 @@ test. Where too few meet it, other rows are repaired: each feature that breaks t
 random row that keeps it.
 """
 
+from collections.abc import Sequence
 from functools import cached_property, reduce
 from itertools import compress
 from operator import and_
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from lightning_xai.maskers.rules import Rules
-
-if TYPE_CHECKING:
-    from lightning_xai.maskers.rows import RowParts
+from lightning_xai.maskers.tabular.background import Background, as_bits
+from lightning_xai.records.columns import as_texts
 
 _MOST_SEARCHED_ROWS = 16_384
 
 
-def as_bits(flags: np.ndarray) -> int:
-    """Return flags as the bits of an integer, whose `&` and `bit_count` are fast."""
-    return int.from_bytes(np.packbits(flags, bitorder="little").tobytes(), "little")
-
-
 class Ranges(Rules):
-    """Coverage is the share of the background that meets the whole rule."""
+    """Coverage is the share of the background that meets the whole rule.
+
+    Args:
+        background: The typical rows.
+        codes: The explained row's bin or category of each feature.
+        texts: Its values, as text.
+        own: The number by which a neighbour refers to that row.
+    """
 
     beam, step = 8, 32
 
-    def __init__(self, parts: "RowParts") -> None:
-        self._parts, self._background = parts, parts.background
-        self._half, spans = len(parts.background) // 2, []
-        for index, (feature, code) in enumerate(
-            zip(parts.background.features, parts.codes.tolist(), strict=True)
-        ):
+    def __init__(
+        self, background: Background, codes: np.ndarray, texts: Sequence[str | None], own: int
+    ) -> None:
+        self._background, self._codes, self._texts, self._own = background, codes, texts, own
+        self._half, spans = len(background) // 2, []
+        for index, (feature, code) in enumerate(zip(background.features, codes.tolist(), strict=True)):
             last = feature.missing - 1
             if feature.edges is None or code > last:
-                own = [(code, code)]
+                reach = [(code, code)]
             else:
-                own = [
+                reach = [
                     *((0, high) for high in range(code, last)),
                     *((low, last) for low in range(1, code + 1)),
                 ]
-            everything = (0, len(parts.background))
-            spans += [(index, *span) for span in own if parts.background.span(index, *span) != everything]
+            everything = (0, len(background))
+            spans += [(index, *span) for span in reach if background.span(index, *span) != everything]
         self.part, self._low, self._high = np.array(spans, int).reshape(-1, 3).T
-        self._start, self._stop = (
-            np.array([parts.background.span(*span) for span in spans], int).reshape(-1, 2).T
-        )
-        self._members = [parts.background.members(*span) for span in spans]
+        self._start, self._stop = np.array([background.span(*span) for span in spans], int).reshape(-1, 2).T
+        self._members = [background.members(*span) for span in spans]
         same = self.part[:, None] == self.part
         self.implies = same & (self._low[:, None] >= self._low) & (self._high[:, None] <= self._high)
         self._tighter = self.implies - np.eye(len(spans), dtype=np.float32)
@@ -61,7 +61,7 @@ class Ranges(Rules):
 
     def real_samples(self, most: int) -> np.ndarray:
         rows = np.arange(min(self._half, most, _MOST_SEARCHED_ROWS))
-        return np.broadcast_to(rows[:, None], (len(rows), len(self._parts)))
+        return np.broadcast_to(rows[:, None], (len(rows), len(self._codes)))
 
     def tally(self, rules: np.ndarray, agree: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         # What all the rules demand is looked up once, and of each rule only its tightest further conditions.
@@ -92,7 +92,7 @@ class Ranges(Rules):
         self, rows: np.ndarray, rules: np.ndarray, generator: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray]:
         background = self._background
-        neighbours, codes = rows[:, None].repeat(len(self._parts), 1), background.codes[rows]
+        neighbours, codes = rows[:, None].repeat(len(self._codes), 1), background.codes[rows]
         found = codes[:, self.part]
         broken = rules & ((found < self._low) | (found > self._high))
         if broken.any():
@@ -104,9 +104,9 @@ class Ranges(Rules):
             donors = background.at(
                 feature, start + (generator.random(len(start)) * (stop - start)).astype(int)
             )
-            neighbours[sample, feature] = np.where(stop > start, donors, self._parts.own)
+            neighbours[sample, feature] = np.where(stop > start, donors, self._own)
             codes[sample, feature] = np.where(
-                stop > start, background.codes[donors, feature], self._parts.codes[feature]
+                stop > start, background.codes[donors, feature], self._codes[feature]
             )
             found = codes[:, self.part]
         return neighbours, (found >= self._low) & (found <= self._high)
@@ -116,8 +116,16 @@ class Ranges(Rules):
         return {part: (int(self._low[own].max()), int(self._high[own].min())) for part, own in chosen.items()}
 
     def describe(self, rule: np.ndarray) -> list[str]:
-        features, texts = self._background.features, self._parts.texts
+        features, texts = self._background.features, self._texts
         return [features[part].describe(*span, texts[part]) for part, span in self._spans(rule).items()]
 
     def holds(self, rule: np.ndarray, inputs: Any) -> np.ndarray:
-        return self._parts.within(self._spans(rule), inputs)
+        table = self._background.align(inputs)
+        inside = np.ones(len(table), bool)
+        for index, (low, high) in self._spans(rule).items():
+            feature = self._background.features[index]
+            codes = feature.codes(values := feature.read(table))
+            inside &= (codes >= low) & (codes <= high)
+            if low < 0:  # of the categories that the background lacks, only the row's own
+                inside &= np.array(as_texts(values), object) == self._texts[index]
+        return inside

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from lightning_xai.maskers.base import Masker, Parts
 from lightning_xai.maskers.fills import fill_for
+from lightning_xai.maskers.image.segments import METHODS, segment
 from lightning_xai.maskers.rules import KeptParts, Rules
-from lightning_xai.maskers.segments import METHODS, segment
 from lightning_xai.model.batching import choose_batch_size
 from lightning_xai.model.outputs import widen
 from lightning_xai.model.pixels import map_shape
@@ -141,7 +141,7 @@ class ImageParts(Parts):
         return images.contiguous().numpy() if self._as_array else images.contiguous()
 
     def rules(self) -> Rules:
-        return KeptParts(self, self._found_in)
+        return KeptParts(self.names, self.draw, self._found_in)
 
     def _found_in(self, parts: list[int], inputs: Any) -> np.ndarray:
         images = _channels_first(inputs, "inputs").to(self.image.device)

@@ -8,74 +8,12 @@ import torch
 from torch import Tensor
 
 from lightning_xai.maskers.base import Masks, Parts
-from lightning_xai.maskers.features import Feature
-from lightning_xai.maskers.ranges import Ranges, as_bits
 from lightning_xai.maskers.rules import Rules
-from lightning_xai.model.classifier import take
-from lightning_xai.records.columns import as_texts, to_numpy
+from lightning_xai.maskers.tabular.background import Background
+from lightning_xai.maskers.tabular.ranges import Ranges
+from lightning_xai.records.columns import as_texts
 
 _OCCLUSION_ROWS = 128
-
-
-class Background:
-    """The rows from which neighbours take their values.
-
-    Attributes:
-        table: An array or a DataFrame, shuffled.
-        features: Its features.
-        codes: (rows, features): each row's bin or category.
-        owners: The feature of each column.
-    """
-
-    def __init__(self, table: Any, features: Sequence[Feature]) -> None:
-        table = take(
-            table, np.random.default_rng(0).permutation(len(table))
-        )  # so that any part is a fair sample
-        self.table, self.features = table, features
-        self.codes = np.column_stack([feature.codes(feature.read(table)) for feature in features])
-        self.owners = np.empty(table.shape[1], int)
-        for index, feature in enumerate(features):
-            self.owners[feature.columns] = index
-        self._sorted = np.argsort(self.codes.T, kind="stable").ravel()
-        self._starts = [
-            np.cumsum([0, *np.bincount(c, minlength=f.missing + 1)])
-            for c, f in zip(self.codes.T, features, strict=True)
-        ]
-        self._members: dict[tuple[int, int, int], int] = {}
-
-    def __len__(self) -> int:
-        return len(self.codes)
-
-    def align(self, inputs: Any) -> Any:
-        """Return rows as an array or a DataFrame with the background's columns."""
-        if hasattr(inputs, "iloc") and hasattr(self.table, "iloc") and inputs.ndim == 2:
-            for name in set(self.table.columns) ^ set(inputs.columns):
-                raise ValueError(
-                    f"`inputs` and `background` must have the same columns, but only one has {name!r}."
-                )
-            return inputs[self.table.columns]
-        table = inputs if hasattr(inputs, "iloc") else to_numpy(inputs)
-        if table.shape[1:] != self.table.shape[1:]:
-            raise ValueError(
-                f"`inputs` must be rows of {self.table.shape[1]} columns, as `background` is; got shape "
-                f"{table.shape}. For one row, pass inputs[:1]."
-            )
-        return table
-
-    def span(self, feature: int, low: int, high: int) -> tuple[int, int]:
-        """Return where the rows with a code in `low..high` stand, when sorted by that feature's code."""
-        return (0, 0) if low < 0 else (int(self._starts[feature][low]), int(self._starts[feature][high + 1]))
-
-    def at(self, features: np.ndarray, places: np.ndarray) -> np.ndarray:
-        """Return the rows that stand at these places, when sorted by these features."""
-        return self._sorted.take(features * len(self) + places, mode="clip")
-
-    def members(self, feature: int, low: int, high: int) -> int:
-        """Return the rows with a code in `low..high`, as the bits of an integer."""
-        if (key := (feature, low, high)) not in self._members:
-            inside = (self.codes[:, feature] >= low) & (self.codes[:, feature] <= high)
-            self._members[key] = as_bits(inside)
-        return self._members[key]
 
 
 class Stack:
@@ -151,19 +89,7 @@ class RowParts(Parts):
         return np.where(hidden, donors[:, None], self.own).reshape(-1, len(self))
 
     def rules(self) -> Rules:
-        return Ranges(self)
-
-    def within(self, spans: dict[int, tuple[int, int]], inputs: Any) -> np.ndarray:
-        """Tell which rows have, for each of some features, a code in its span."""
-        table = self.background.align(inputs)
-        inside = np.ones(len(table), bool)
-        for index, (low, high) in spans.items():
-            feature = self.background.features[index]
-            codes = feature.codes(values := feature.read(table))
-            inside &= (codes >= low) & (codes <= high)
-            if low < 0:  # of the categories that the background lacks, only the row's own
-                inside &= np.array(as_texts(values), object) == self.texts[index]
-        return inside
+        return Ranges(self.background, self.codes, self.texts, self.own)
 
     def pool(self, values: np.ndarray) -> np.ndarray:
         return np.array([values[feature.columns].max() for feature in self.background.features])
