@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lightning_xai.callbacks.engine.passes import Pass
-from lightning_xai.callbacks.engine.samples import Batch
+from lightning_xai.engine.passes import Pass
+from lightning_xai.engine.samples import Batch
 from lightning_xai.records.names import check_count, escape
 from lightning_xai.records.report import Report
 from lightning_xai.records.run import FORMAT_VERSION, StoredPass, load_pass

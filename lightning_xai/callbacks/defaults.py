@@ -4,15 +4,15 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lightning_xai.callbacks.calibration import Calibration
-from lightning_xai.callbacks.engine.publishing import run_folder
-from lightning_xai.callbacks.paired_errors import PairedErrors
+from lightning_xai.callbacks.discovery.shortcut_scan import ShortcutScan
+from lightning_xai.callbacks.discovery.slice_finder import SliceFinder
+from lightning_xai.callbacks.discovery.suspect_labels import SuspectLabels
+from lightning_xai.callbacks.explainers.saliency import Saliency
+from lightning_xai.callbacks.performance.calibration import Calibration
+from lightning_xai.callbacks.performance.paired_errors import PairedErrors
+from lightning_xai.callbacks.performance.slice_metrics import SliceMetrics
 from lightning_xai.callbacks.recorder import Recorder
-from lightning_xai.callbacks.saliency import Saliency
-from lightning_xai.callbacks.shortcut_scan import ShortcutScan
-from lightning_xai.callbacks.slice_finder import SliceFinder
-from lightning_xai.callbacks.slice_metrics import SliceMetrics
-from lightning_xai.callbacks.suspect_labels import SuspectLabels
+from lightning_xai.engine.publishing import run_folder
 from lightning_xai.records.names import printable
 from lightning_xai.records.report import ALARM
 from lightning_xai.records.run import Run, read_run

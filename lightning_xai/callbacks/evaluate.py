@@ -14,10 +14,10 @@ from torch.jit import ScriptModule
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader
 
-from lightning_xai.callbacks.engine.reading import named_fields
-from lightning_xai.callbacks.gate import Gate
+from lightning_xai.callbacks.gate.gate import Gate
+from lightning_xai.callbacks.gate.verdicts import raise_if_broken
 from lightning_xai.callbacks.recorder import Recorder
-from lightning_xai.callbacks.verdicts import raise_if_broken
+from lightning_xai.engine.reading import named_fields
 from lightning_xai.model.classifier import Classifier
 from lightning_xai.model.isolation import private_randomness
 from lightning_xai.model.routes import user_route

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from lightning_xai.callbacks.engine.passes import Pass
-from lightning_xai.callbacks.engine.samples import Sample
+from lightning_xai.engine.passes import Pass
+from lightning_xai.engine.samples import Sample
 from lightning_xai.model.batching import chunks
 from lightning_xai.records.report import Report, Sheet, Table, Tile
 from lightning_xai.render.pictures import picture

@@ -8,13 +8,13 @@ import pyarrow as pa
 from lightning.pytorch import LightningModule, Trainer
 
 from lightning_xai.callbacks.base import Observer, observers_of
-from lightning_xai.callbacks.engine.conductor import Conductor
-from lightning_xai.callbacks.engine.passes import Pass
-from lightning_xai.callbacks.engine.ranks import is_sharded
-from lightning_xai.callbacks.engine.reading import BatchReader, Selector, name_attributes
-from lightning_xai.callbacks.engine.samples import Batch
-from lightning_xai.callbacks.engine.stages import follow_labels
 from lightning_xai.callbacks.galleries import GALLERY_SIZE, gallery
+from lightning_xai.engine.conductor import Conductor
+from lightning_xai.engine.passes import Pass
+from lightning_xai.engine.ranks import is_sharded
+from lightning_xai.engine.reading import BatchReader, Selector, name_attributes
+from lightning_xai.engine.samples import Batch
+from lightning_xai.engine.stages import follow_labels
 from lightning_xai.maskers.base import Masker
 from lightning_xai.model.outputs import NO_PREDICTION, Outputs
 from lightning_xai.model.pixels import PixelSpace

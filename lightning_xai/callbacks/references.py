@@ -12,9 +12,9 @@ from fsspec.core import url_to_fs
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
 
-from lightning_xai.callbacks.engine.passes import Pass
-from lightning_xai.callbacks.engine.ranks import on_first_rank
-from lightning_xai.callbacks.engine.samples import Batch
+from lightning_xai.engine.passes import Pass
+from lightning_xai.engine.ranks import on_first_rank
+from lightning_xai.engine.samples import Batch
 from lightning_xai.model.batching import logits_in_batches
 from lightning_xai.model.classifier import Classifier
 from lightning_xai.model.routes import Route, direct, takes_module

@@ -1,0 +1,74 @@
+"""What an attack's callback says of whether its figures can be trusted."""
+
+import warnings
+from collections.abc import Mapping
+
+import numpy as np
+import pyarrow as pa
+
+from lightning_xai.engine.passes import Pass
+from lightning_xai.records import ledger
+from lightning_xai.records.report import ALARM, Report, Table
+
+AUDIT_SCALARS = (
+    "no_gradient_rate",
+    "misleading_rate",
+    "black_box_rate",
+    "huge_epsilon_accuracy",
+    "median_epsilon",
+)
+
+
+def trusted(
+    name: str, correct: Mapping[float, np.ndarray], current: Pass
+) -> tuple[dict[float, np.ndarray], Report]:
+    """Return who is robust at each epsilon, and the figures of the audit.
+
+    Where most gradients mislead, the attack has shown nothing about those samples, and they count as broken.
+    """
+    rows, report, doubts = current.ledger, Report(), []
+    unattacked = report.scalars["no_gradient_rate"] = float(ledger.values(rows, f"{name}/no_gradient").mean())
+    if unattacked:
+        doubts.append(f"{unattacked:.1%} of the samples have no gradient")
+    if f"{name}/misleading" in rows.column_names:
+        misleading, broken = (
+            ledger.values(rows, f"{name}/{column}") for column in ("misleading", "black_box")
+        )
+        audited = np.any([misleading, *(flags for epsilon, flags in correct.items() if epsilon)], 0)
+        share = misleading.sum() / max(audited.sum(), 1)
+        report.scalars |= {"misleading_rate": float(share), "black_box_rate": float(broken.mean())}
+        if share > 0.5:
+            correct = {epsilon: flags & ~(misleading & (epsilon > 0)) for epsilon, flags in correct.items()}
+            doubts.append(f"{share:.1%} of those that held have misleading gradients")
+    if doubts and not current.rehearsal:
+        sentence = report.findings[f"{ALARM}masked"] = (
+            f"In {name}, {' and '.join(doubts)}, so they count as not robust."
+        )
+        warnings.warn(
+            f"{sentence} Look for rounding, thresholds or dead units in the model.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+    return dict(correct), report
+
+
+def smallest_epsilons(epsilons: list[float], current: Pass) -> Report:
+    """Return the table of the shortest step that breaks each probe."""
+    values, probes = np.array(epsilons), current.probes
+    report = Report(
+        {
+            "huge_epsilon_accuracy": float(np.isinf(values).mean()),
+            "median_epsilon": float(np.sort(values)[(len(values) - 1) // 2]),
+        }
+    )
+    texts = ["wrong already" if not e else "not found" if np.isinf(e) else f"{e:.3g}" for e in epsilons]
+    columns = {
+        "id": [str(p.id) for p in probes],
+        "label": [current.class_name(p.label) for p in probes],
+        "epsilon": texts,
+    }
+    caption = "The shortest step along the gradient that makes each probe wrong, in pixel units."
+    report.tables["smallest_epsilon"] = Table(
+        caption, pa.table(columns).take(np.argsort(values, kind="stable"))
+    )
+    return report

@@ -1,0 +1,78 @@
+"""The PGD callback."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from lightning_xai.callbacks.attacks.fgsm import FGSM
+from lightning_xai.callbacks.performance.slicer import SliceBy
+from lightning_xai.engine.passes import Pass
+from lightning_xai.engine.samples import Batch
+from lightning_xai.functional.attacks.base import DEFAULT_EPSILONS, Attack, Norm
+from lightning_xai.functional.attacks.pgd import check_options, pgd
+
+
+class PGD(FGSM):
+    """Robust accuracy under projected gradient descent, which is never above that under FGSM.
+
+    Args:
+        epsilons: Budgets in pixel units, given the Recorder's `normalize` and `bounds`.
+        steps: As in `functional.pgd`. Each costs a forward and a backward pass per sample that still holds.
+        step_size: As in `functional.pgd`.
+        norm: `"inf"` or `"l2"`.
+        random_start: As in `functional.pgd`, from the Recorder's seed.
+        restarts: As in `functional.pgd`.
+        by: As in `FGSM`.
+        examples: As in `FGSM`.
+        audit_queries: As in `FGSM`.
+        batch_size: As in `FGSM`.
+        every_n_epochs: As for every callback.
+        name: As for every callback.
+    """
+
+    default_name = "pgd"
+
+    def __init__(
+        self,
+        epsilons: float | Sequence[float] = DEFAULT_EPSILONS,
+        *,
+        steps: int = 10,
+        step_size: float | None = None,
+        norm: Norm = "inf",
+        random_start: bool = True,
+        restarts: int = 1,
+        by: SliceBy | None = None,
+        examples: int = 4,
+        audit_queries: int | None = 100,
+        batch_size: int | None = None,
+        every_n_epochs: int = 1,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(
+            epsilons,
+            by=by,
+            examples=examples,
+            audit_queries=audit_queries,
+            batch_size=batch_size,
+            every_n_epochs=every_n_epochs,
+            name=name,
+        )
+        check_options(steps, step_size, norm, restarts)
+        self.norm, self.method = norm, f"{'L2 ' * (norm == 'l2')}PGD-{steps}"
+        self.options: dict[str, Any] = {
+            "steps": steps,
+            "step_size": step_size,
+            "norm": norm,
+            "random_start": random_start,
+            "restarts": restarts,
+        }
+
+    def attack(self, batch: Batch, current: Pass, **shared: Any) -> Attack:
+        options: dict[str, Any] = self.options | ({"steps": 1, "restarts": 1} if current.rehearsal else {})
+        return pgd(
+            batch.model,
+            batch.inputs,
+            batch.labels,
+            self.epsilons,
+            **options,
+            **shared,
+        )

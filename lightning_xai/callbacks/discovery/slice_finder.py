@@ -1,0 +1,174 @@
+"""The SliceFinder callback."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor, nn
+
+from lightning_xai.callbacks.base import Observer
+from lightning_xai.callbacks.galleries import GALLERY_SIZE, gallery
+from lightning_xai.engine.passes import Pass
+from lightning_xai.engine.samples import Batch
+from lightning_xai.functional.discovery.find_slices import FoundSlice, check_options, find_slices
+from lightning_xai.functional.discovery.properties import SKETCH_WIDTH, clusters, input_properties, sketch
+from lightning_xai.model.speedups.head import is_compiled
+from lightning_xai.records import ledger
+from lightning_xai.records.columns import positions_in
+from lightning_xai.records.ledger import CORE_COLUMNS
+from lightning_xai.records.report import ALARM, Report, Table
+
+_KEPT_ERRORS, _GALLERIES, _ALARMING_GAP = 96, 2, 0.05
+_SCHEMA = pa.schema(
+    {"slice": pa.string(), "count": pa.int64()}
+    | dict.fromkeys(("error_rate", "error_rate_low", "error_rate_high", "elsewhere", "p_value"), pa.float64())
+)
+
+
+class SliceFinder(Observer):
+    """Searches the attributes, the label and cheap properties of the inputs for slices with more errors.
+
+    Args:
+        max_conditions: As in `functional.find_slices`.
+        min_count: As in `functional.find_slices`.
+        max_slices: As in `functional.find_slices`.
+        alpha: The chance that a pass with random errors has any finding.
+        embedding: Also search clusters of what the model's last linear layer reads. They have their own
+            table, and are not counted: near a class boundary there are always more errors.
+        every_n_epochs: As for every callback.
+        name: As for every callback.
+    """
+
+    default_name = "slice_finder"
+
+    def __init__(
+        self,
+        *,
+        max_conditions: int = 3,
+        min_count: int = 10,
+        max_slices: int = 5,
+        alpha: float = 0.05,
+        embedding: bool = True,
+        every_n_epochs: int = 1,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(every_n_epochs, name)
+        check_options(max_conditions, min_count, max_slices, alpha)
+        self.embedding = embedding
+        self.options: dict[str, Any] = {
+            "max_conditions": max_conditions,
+            "min_count": min_count,
+            "max_slices": max_slices,
+            "alpha": alpha,
+        }
+
+    def scalar_names(self, trainer: Trainer) -> list[str]:
+        return ["count", "worst_gap"]
+
+    def prepare(self, current: Pass) -> None:
+        root = current.listener.root
+        layers = [module for module in root.modules() if isinstance(module, nn.Linear)]
+        if (
+            self.embedding
+            and layers
+            and not is_compiled(root)
+            and not isinstance(root, torch.jit.ScriptModule)
+        ):
+            current.notes[self.name] = layers[-1], []
+
+    def listen(self, current: Pass) -> AbstractContextManager[Any]:
+        if self.name not in current.notes:
+            return nullcontext()
+        layer, heard = current.notes[self.name]
+        heard.clear()
+        return layer.register_forward_pre_hook(
+            lambda module, args: heard.extend(sketch(x.detach()) for x in args[:1] if x.ndim > 1)
+        )
+
+    def measure(self, batch: Batch, current: Pass) -> Mapping[str, Any]:
+        current.keeper(f"{self.name}/errors", _KEPT_ERRORS).offer(batch, batch.wrong)
+        padding = getattr(getattr(current.recorder.masker, "tokenizer", None), "pad_token_id", None)
+        columns = input_properties(batch.inputs, current.space, padding)
+        if self.name in current.notes:
+            layer, heard = current.notes[self.name]
+            width = min(layer.in_features, SKETCH_WIDTH)
+            whole = len(heard) == 1 and len(heard[0]) == batch.size and heard[0].shape[1] == width
+            blank = torch.zeros(len(batch.ids), width)
+            embedding: Tensor = heard[0][batch.rows] if whole else blank
+            columns["embedding"] = embedding
+        return columns
+
+    def report(self, current: Pass) -> Report:
+        prefix, points = f"{self.name}/", None
+        if f"{prefix}embedding" in current.ledger.column_names:
+            points = ledger.values(current.ledger, f"{prefix}embedding")
+            current.ledger = current.ledger.drop_columns(f"{prefix}embedding")
+        rows = current.ledger
+        attributes = {
+            name.removeprefix(prefix): rows[name] for name in rows.column_names if name.startswith(prefix)
+        }
+        attributes |= {
+            name: rows[name] for name in rows.column_names if name not in CORE_COLUMNS and "/" not in name
+        }
+        attributes["label"] = pa.array(current.class_names).take(rows["label"])
+        found = self._find(attributes, current)
+        gap = max((one.error_rate - one.elsewhere for one in found), default=0.0)
+        report = Report({"count": float(len(found)), "worst_gap": gap})
+        for index, one in enumerate(found):
+            report.findings[f"{ALARM * (one.low > one.elsewhere + _ALARMING_GAP)}slice_{index}"] = (
+                f"Where {one.name} ({one.count:,} samples), {one.error_rate:.0%} are wrong "
+                f"({one.low:.0%} to {one.high:.0%}), against {one.elsewhere:.0%} elsewhere."
+            )
+        self._add(report, "slices", found, current)
+        if points is not None and points.any():
+            codes = clusters(points, current.recorder.seed)
+            current.ledger = rows.append_column(f"{prefix}cluster", pa.array(codes))
+            self._add(report, "clusters", self._find({"cluster": codes.astype(str)}, current), current)
+        return report
+
+    def _find(self, attributes: Mapping[str, Any], current: Pass) -> list[FoundSlice]:
+        """Search in the order of the ids, so that the halves do not depend on the loader's."""
+        order = np.asarray(pc.sort_indices(current.ledger["id"]), np.int64)
+        groups, back = ledger.groups(current.ledger), np.argsort(order)
+        ordered = {name: values.take(order) for name, values in attributes.items()}
+        found = find_slices(
+            ledger.correct(current.ledger)[order],
+            ordered,
+            groups=None if groups is None else groups.take(order),
+            seed=current.recorder.seed,
+            **self.options,
+        )
+        return [replace(one, mask=one.mask[back]) for one in found]
+
+    def _add(self, report: Report, name: str, found: list[FoundSlice], current: Pass) -> None:
+        rows = [
+            dict(
+                zip(
+                    _SCHEMA.names,
+                    (s.name, s.count, s.error_rate, s.low, s.high, s.elsewhere, s.p_value),
+                    strict=True,
+                )
+            )
+            for s in found
+        ]
+        caption = f"The {name} with more errors: found on one half of the samples, and measured on the other."
+        report.tables[name] = Table(caption, pa.Table.from_pylist(rows, _SCHEMA))
+        errors = current.kept(f"{self.name}/errors")
+        for number, one in enumerate(found[:_GALLERIES], 1):
+            places = positions_in(
+                pa.array([sample.id for sample in errors]), ledger.column(current.ledger, "id")
+            )
+            inside = [sample for sample, place in zip(errors, places, strict=True) if one.mask[place]][
+                :GALLERY_SIZE
+            ]
+            shown = gallery(
+                current, inside, f"{name}_{number}", f"Errors where {one.name}", "Drawn at random."
+            )
+            shown.evidence |= shown.figures  # type: ignore[arg-type]
+            report.include(shown)

@@ -1,0 +1,90 @@
+"""The SuspectLabels callback."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from lightning.pytorch import Trainer
+
+from lightning_xai.callbacks.base import Observer
+from lightning_xai.callbacks.galleries import GALLERY_SIZE, gallery
+from lightning_xai.engine.passes import Pass
+from lightning_xai.engine.samples import Batch
+from lightning_xai.records import ledger
+from lightning_xai.records.columns import group_codes, positions_in
+from lightning_xai.records.report import ALARM, Report, Table
+from lightning_xai.records.suspects import CONFIDENTLY_WRONG, TALLIES, suspects, tally
+from lightning_xai.stats.intervals import rate
+
+
+class SuspectLabels(Observer):
+    """Ranks the samples that are confidently wrong throughout, or are learned and forgotten again and again.
+
+    Args:
+        min_confidence: As in `functional.suspect_labels`.
+        alarm: A finding is an alarm if the whole interval of the confidently wrong share lies above this.
+        every_n_epochs: As for every callback.
+        name: As for every callback.
+    """
+
+    default_name = "suspects"
+
+    def __init__(
+        self,
+        *,
+        min_confidence: float = 0.9,
+        alarm: float = 0.01,
+        every_n_epochs: int = 1,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(every_n_epochs, name)
+        if not 0 <= min_confidence <= 1:
+            raise ValueError(f"`min_confidence` must be a probability, got {min_confidence!r}.")
+        self.min_confidence, self.alarm = min_confidence, alarm
+
+    def scalar_names(self, trainer: Trainer) -> list[str]:
+        return ["confidently_wrong_rate", "forgotten_rate"]
+
+    def measure(self, batch: Batch, current: Pass) -> Mapping[str, Any]:
+        current.keeper(f"{self.name}/worst", 4 * GALLERY_SIZE).offer(batch, batch.wrong, -batch.results.loss)
+        return {}
+
+    def _before(self, current: Pass) -> pa.Table | None:
+        history, core = self.history(current), ["id", "label", "prediction"]
+        if not history or (stored := self.recall(history[-1])) is None:
+            return None
+        return stored.ledger([*core, *(f"{self.name}/{name}" for name in TALLIES)]).rename_columns(
+            [*core, *TALLIES]
+        )
+
+    def report(self, current: Pass) -> Report:
+        tallies = tally(current.ledger, self._before(current))
+        for name in TALLIES:
+            current.ledger = current.ledger.append_column(f"{self.name}/{name}", tallies[name])
+        found = suspects(tallies, current.class_names, self.min_confidence)
+        stubborn = ledger.column(found, "id").filter(ledger.values(found, "reason") == CONFIDENTLY_WRONG)
+        flags = positions_in(ledger.column(tallies, "id"), stubborn) >= 0
+        share, low, high = rate(flags, group_codes(ledger.groups(current.ledger), len(flags)))
+        report = Report(
+            {"confidently_wrong_rate": share, "forgotten_rate": (len(found) - len(stubborn)) / len(flags)}
+        )
+        if len(stubborn):
+            report.findings[f"{ALARM}labels" if low > self.alarm else "labels"] = (
+                f"Check the labels of {len(stubborn):,} samples ({share:.1%}; {low:.1%} to {high:.1%}): "
+                "the model is confidently wrong on them throughout."
+            )
+        caption = (
+            "Samples whose labels are in doubt. Label score is the label's mean probability over the passes."
+        )
+        report.tables["table"] = Table(caption, found)
+        kept = current.kept(f"{self.name}/worst")
+        places = positions_in(
+            pa.array([sample.id for sample in kept], found["id"].type), ledger.column(found, "id")
+        )
+        shown = [kept[index] for index in np.argsort(places) if places[index] >= 0][:GALLERY_SIZE]
+        report.include(
+            pictures := gallery(current, shown, "gallery", "Suspect labels", "The most doubtful first.")
+        )
+        report.evidence |= pictures.figures  # type: ignore[arg-type]
+        return report

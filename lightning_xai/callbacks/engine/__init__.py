@@ -1,1 +1,0 @@
-"""The recording of a pass, which all callbacks of a Trainer share."""

@@ -1,0 +1,1 @@
+"""Explanations of the probes, followed over the passes."""

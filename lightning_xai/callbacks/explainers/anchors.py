@@ -1,0 +1,187 @@
+"""The Anchors callback."""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from lightning.pytorch import Trainer
+from torch import Tensor
+
+from lightning_xai.callbacks.explainers.history import mean_of_defined
+from lightning_xai.callbacks.probing import SHOWN_CARDS, Prober, Samples, card_title
+from lightning_xai.engine.passes import Pass
+from lightning_xai.engine.samples import Sample
+from lightning_xai.functional.anchors.anchor import Anchor, anchors, check_options
+from lightning_xai.maskers.base import Masker
+from lightning_xai.model.classifier import Classifier
+from lightning_xai.records import ledger
+from lightning_xai.records.report import Deck, Report, Table
+
+_FIGURES = ("found", "precision", "coverage", "length")
+_REHEARSED_BUDGET = 16
+
+
+def _figures(anchor: Anchor) -> dict[str, Any]:
+    return {
+        "found": anchor.found,
+        "precision": anchor.precision,
+        "coverage": anchor.coverage * anchor.found,
+        "length": float(len(anchor.conditions)) if anchor.found else math.nan,
+    }
+
+
+class Anchors(Prober):
+    """Follows the rule under which each probe's prediction almost never changes.
+
+    A probe without an anchor counts with its best rule's precision, with a coverage of 0, and with no length.
+
+    Args:
+        masker: By default the Recorder's, or else that of the kind of data.
+        threshold: As in `functional.anchors`.
+        delta: As in `functional.anchors`.
+        beam: As in `functional.anchors`.
+        budget: As in `functional.anchors`: the most forward passes per probe.
+        max_length: As in `functional.anchors`.
+        samples: `"probes"`, or `"all"` to take the means over every sample, and keep them in the ledger.
+        seed: Draws the neighbours. By default the Recorder's.
+        batch_size: Inputs per call of the model; by default chosen for the device.
+        every_n_epochs: As for every callback.
+        name: As for every callback.
+    """
+
+    default_name = "anchors"
+
+    def __init__(
+        self,
+        masker: Masker | None = None,
+        *,
+        threshold: float = 0.95,
+        delta: float = 0.1,
+        beam: int | None = None,
+        budget: int | None = None,
+        max_length: int | None = None,
+        samples: Samples = "probes",
+        seed: int | None = None,
+        batch_size: int | None = None,
+        every_n_epochs: int = 1,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(samples, every_n_epochs, name)
+        check_options(threshold, delta, beam, budget, max_length)
+        self.masker, self.budget, self.seed = masker, budget, seed
+        self.options: dict[str, Any] = {
+            "threshold": threshold,
+            "delta": delta,
+            "beam": beam,
+            "max_length": max_length,
+            "batch_size": batch_size,
+        }
+
+    def uses_masker(self, current: Pass) -> bool:
+        return True
+
+    def scalar_names(self, trainer: Trainer) -> list[str]:
+        return ["found_rate", *_FIGURES[1:], "drift", "changed_rate", "flip_rate"]
+
+    def _anchors(self, model: Classifier, inputs: Any, current: Pass) -> list[Anchor]:
+        return anchors(
+            model,
+            inputs,
+            self.masker_for(inputs, current),
+            budget=_REHEARSED_BUDGET if current.rehearsal else self.budget,
+            class_names=current.class_names,
+            seed=current.recorder.seed if self.seed is None else self.seed,
+            **self.options,
+        )
+
+    def figures_of(
+        self, model: Classifier, inputs: Any, labels: Tensor, regions: Mapping[str, Tensor], current: Pass
+    ) -> Mapping[str, Any]:
+        rows = [_figures(anchor) for anchor in self._anchors(model, inputs, current)]
+        return {name: np.array([row[name] for row in rows]) for name in _FIGURES}
+
+    def finish(self, current: Pass) -> None:
+        super().finish(current)
+
+        def explain(model: Classifier, inputs: Any, probes: list[Sample]) -> list[dict[str, Any]]:
+            return [
+                {
+                    **_figures(anchor),
+                    "rule": str(anchor),
+                    "rule_coverage": anchor.coverage,
+                    "lower_bound": anchor.lower_bound,
+                    "conditions": anchor.conditions if anchor.found else None,
+                    "card": anchor.card(card_title(current, probe), current.space),
+                }
+                for probe, anchor in zip(probes, self._anchors(model, inputs, current), strict=True)
+            ]
+
+        current.notes[self.name] = self.share(current.probes, explain, current)
+
+    def report(self, current: Pass) -> Report:
+        found, probes = current.notes[self.name], current.probes
+        everything = self.samples == "all" and not current.rehearsal
+        means = {
+            name: mean_of_defined(
+                ledger.values(current.ledger, f"{self.name}/{name}")
+                if everything
+                else [row[name] for row in found]
+            )
+            for name in _FIGURES
+        }
+        report = Report({"found_rate": means.pop("found"), **means})
+        report.arrays = {
+            "ids": np.array([str(probe.id) for probe in probes]),
+            "labels": np.array([probe.label for probe in probes]),
+            "predictions": np.array([probe.prediction for probe in probes]),
+            "conditions": np.array([json.dumps(row["conditions"]) for row in found]),
+        }
+        rows = [
+            {"id": str(probe.id), "label": current.class_name(probe.label)}
+            | {name: row[name] for name in ("rule", "precision", "lower_bound")}
+            | {"coverage": row["rule_coverage"]}
+            for probe, row in zip(probes, found, strict=True)
+        ]
+        report.evidence = {f"cards/{probe.id}": row["card"] for probe, row in zip(probes, found, strict=True)}
+        self._add_changes(report, rows, current)
+        caption = f"Each probe's anchor at a precision of {self.options['threshold']:g}."
+        report.tables["rules"] = Table(caption, pa.Table.from_pylist(rows))
+        note = "While the rule is met, the prediction holds, whatever the rest is."
+        report.figures["cards"] = Deck(
+            f"Anchors, epoch {current.epoch}", note, [row["card"] for row in found[:SHOWN_CARDS]]
+        )
+        return report
+
+    def _add_changes(self, report: Report, rows: list[dict[str, Any]], current: Pass) -> None:
+        """Compare each probe's conditions with those of the previous pass, and put the most changed first."""
+        history = self.history(current)
+        if not history or (stored := self.recall(history[-1])) is None:
+            return
+        before, now = (_by_probe(a) for a in (stored.arrays(f"{self.name}/{current.stage}/"), report.arrays))
+        flips = []
+        for row, key in zip(
+            rows, zip(*(report.arrays[n].tolist() for n in ("ids", "labels")), strict=True), strict=True
+        ):
+            row |= {"drift": math.nan, "gained": "", "lost": ""}
+            if key in before:
+                (old, was), (new, said) = before[key], now[key]
+                flips.append(was != said)
+                if old is not None and new is not None:
+                    gained, lost = set(new) - set(old), set(old) - set(new)
+                    row["drift"] = len(gained | lost) / max(len({*old, *new}), 1)
+                    row |= {"gained": "; ".join(sorted(gained)), "lost": "; ".join(sorted(lost))}
+        drifts = np.array([row["drift"] for row in rows])
+        report.scalars |= {
+            "drift": mean_of_defined(drifts),
+            "changed_rate": mean_of_defined(np.sign(drifts)),
+            "flip_rate": mean_of_defined(flips),
+        }
+        rows.sort(key=lambda row: -np.nan_to_num(row["drift"], nan=-1))
+
+
+def _by_probe(arrays: Mapping[str, np.ndarray]) -> dict[tuple[str, int], tuple[list[str] | None, int]]:
+    columns = (arrays[name].tolist() for name in ("ids", "labels", "conditions", "predictions"))
+    return {(key, label): (json.loads(rule), said) for key, label, rule, said in zip(*columns, strict=True)}

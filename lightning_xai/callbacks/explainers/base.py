@@ -1,0 +1,274 @@
+"""What all explainers share: maps of the probes, their drift, and their share in named regions."""
+
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor
+
+from lightning_xai.callbacks.explainers.filmstrips import MOST_FRAMES, MOST_ROWS, filmstrip
+from lightning_xai.callbacks.explainers.history import MEASURES, Explained, Frame, compare, mean_of_defined
+from lightning_xai.callbacks.probing import SHOWN_CARDS, Prober, Samples, card_title, labels_and_regions
+from lightning_xai.callbacks.recorder import recorder_of
+from lightning_xai.engine.passes import Pass
+from lightning_xai.engine.samples import Sample
+from lightning_xai.functional.drift import is_empty, region_share
+from lightning_xai.functional.explanation import Explanation, PartsExplanation
+from lightning_xai.functional.slices.partitions import by_class
+from lightning_xai.model.classifier import Classifier
+from lightning_xai.model.outputs import target_score
+from lightning_xai.model.pixels import map_shape
+from lightning_xai.records import ledger
+from lightning_xai.records.columns import to_numpy
+from lightning_xai.records.names import check_count, escape
+from lightning_xai.records.report import Deck, Report, Table
+from lightning_xai.records.run import evenly_spaced, load_pass
+
+
+class Explainer(Prober):
+    """The base of the callbacks that make a map per sample.
+
+    Args:
+        samples: `"probes"`, or `"all"` to take the empty rate and the region shares over every sample, and
+            keep them in the ledger. Drift and pictures are always of the probes.
+        target: The class to explain for every sample. By default each sample's label, which, unlike its
+            prediction, is the same in every epoch.
+        pinned: The epoch whose maps `drift_pinned` compares with: the first explained one from this on.
+        every_n_epochs: As for every callback.
+        name: As for every callback.
+    """
+
+    signed = False
+
+    def __init__(
+        self,
+        *,
+        samples: Samples = "probes",
+        target: int | None = None,
+        pinned: int = 0,
+        every_n_epochs: int = 1,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(samples, every_n_epochs, name)
+        check_count("pinned", pinned, 0)
+        if target is not None:
+            check_count("target", target, 0)
+        self.target, self.pinned = target, pinned
+
+    def explain(
+        self, model: Classifier, inputs: Tensor, target: Tensor, regions: Mapping[str, Tensor], current: Pass
+    ) -> tuple[Explanation, dict[str, Tensor]]:
+        """Return the maps of a batch, and any further figures per sample by name."""
+        raise NotImplementedError
+
+    def title(self, current: Pass) -> str:
+        """Return the method's name for captions."""
+        raise NotImplementedError
+
+    def summarise(self, figures: Mapping[str, np.ndarray], current: Pass) -> Report:
+        """Report on the further figures of `explain`."""
+        return Report()
+
+    def scalar_names(self, trainer: Trainer) -> list[str]:
+        recorder = recorder_of(trainer)
+        regions = [f"region/{escape(name)}" for name in (recorder.reader.regions if recorder else ())]
+        moved = [name + suffix for name in (*MEASURES, "flip_rate") for suffix in ("", "_pinned")]
+        return ["empty_rate", *moved, *regions]
+
+    def _run(
+        self, model: Classifier, inputs: Any, labels: Tensor, regions: Mapping[str, Tensor], current: Pass
+    ) -> tuple[Explanation, dict[str, Tensor]]:
+        target = labels if self.target is None else torch.full_like(labels, self.target)
+        explanation, figures = self.explain(model, inputs, target, regions, current)
+        figures = {"empty": is_empty(explanation.values), **figures}
+        for name, mask in regions.items():
+            figures[f"region/{escape(name)}"] = region_share(explanation.values, mask, map_shape(inputs))
+        return explanation, figures
+
+    def figures_of(
+        self, model: Classifier, inputs: Any, labels: Tensor, regions: Mapping[str, Tensor], current: Pass
+    ) -> Mapping[str, Any]:
+        return self._run(model, inputs, labels, regions, current)[1]
+
+    def finish(self, current: Pass) -> None:
+        super().finish(current)
+        shown = {probe.id for probe in current.probes[:SHOWN_CARDS]}
+
+        def explain(model: Classifier, inputs: Any, probes: list[Sample]) -> list[Explained]:
+            result, figures = self._run(model, inputs, *labels_and_regions(probes), current)
+            scores = target_score(result.logits, result.target, "probability").tolist()
+            columns = {name: values.double().tolist() for name, values in figures.items()}
+            explained = []
+            for row, (probe, values) in enumerate(zip(probes, to_numpy(result.values.float()), strict=True)):
+                own = {name: column[row] for name, column in columns.items()}
+                one = Explained(values, probe.label, probe.prediction, scores[row], own)
+                if isinstance(result, PartsExplanation):
+                    one = replace(
+                        one,
+                        values=values[: len(result.parts[row]) or 1]
+                        if result.values is result.weights
+                        else values,
+                        strongest=", ".join(f"{name} ({weight:+.3f})" for name, weight in result.top(row, 5)),
+                        card=result.card(row, card_title(current, probe), current.space)
+                        if probe.id in shown or not current.has_pictures
+                        else None,
+                    )
+                explained.append(one)
+            return explained
+
+        explained = self.share(current.probes, explain, current)
+        current.notes[self.name] = Frame(
+            current.epoch, {str(p.id): e for p, e in zip(current.probes, explained, strict=True)}
+        )
+
+    def report(self, current: Pass) -> Report:
+        now: Frame = current.notes[self.name]
+        figures, labels = self._figures(current, now)
+        report = Report({"empty_rate": float(figures["empty"].mean())}, arrays=now.arrays())
+        self._add_regions(report, current, figures, labels)
+        report.include(self.summarise(figures, current))
+        history = self.history(current)
+        pinned = self._pinned(history)
+        shown = evenly_spaced([*history, None], MOST_FRAMES)[:-1]
+        frames = self._frames(current, [*history[-1:], *filter(None, [pinned])], shown)
+        previous, moves = history and frames.get(history[-1]["location"]), None
+        if previous:
+            moves = self._add_drift(report, previous, now, "")
+        if pinned and (frame := frames.get(pinned["location"])):
+            self._add_drift(report, frame, now, "_pinned", moves if frame is previous else None)
+        report.tables["probes"] = self._probe_table(current, now, moves or {})
+        report.evidence |= {f"cards/{key}": probe.card for key, probe in now.probes.items() if probe.card}
+        if cards := [probe.card for probe in now.probes.values() if probe.card][:SHOWN_CARDS]:
+            note = "Red speaks for the class, blue against." if self.signed else "Longer matters more."
+            report.figures["cards"] = Deck(f"{self.title(current)}, epoch {current.epoch}", note, cards)
+        if current.has_pictures:
+            strip = [frames[entry["location"]] for entry in shown if entry["location"] in frames]
+            self._add_filmstrips(report, current, [*strip, now], previous or None, moves or {})
+        return report
+
+    def _pinned(self, history: Sequence[dict[str, Any]]) -> dict[str, Any] | None:
+        return next((entry for entry in history if entry["epoch"] >= self.pinned), None)
+
+    def needs(self, stage: str) -> list[dict[str, Any]]:
+        return [*super().needs(stage), *filter(None, [self._pinned(self._passes(stage))])]
+
+    def _figures(self, current: Pass, now: Frame) -> tuple[dict[str, np.ndarray], np.ndarray]:
+        """Return each figure per sample, and the samples' labels: of the probes, or of all."""
+        probes = list(now.probes.values())
+        if self.samples == "all" and not current.rehearsal:
+            columns = {
+                name: ledger.values(current.ledger, f"{self.name}/{name}") for name in probes[0].figures
+            }
+            return columns, ledger.values(current.ledger, "label")
+        figures = {name: np.array([probe.figures[name] for probe in probes]) for name in probes[0].figures}
+        return figures, np.array([probe.label for probe in probes])
+
+    def _frames(self, current: Pass, needed: Sequence[Any], optional: Sequence[Any]) -> dict[str, Frame]:
+        opened = {entry["location"]: load_pass(entry["location"]) for entry in optional}
+        opened |= {entry["location"]: self.recall(entry) for entry in needed}
+        prefix = f"{self.name}/{current.stage}/"
+        return {where: Frame.load(stored, prefix) for where, stored in opened.items() if stored}
+
+    def _add_drift(
+        self,
+        report: Report,
+        before: Frame,
+        now: Frame,
+        suffix: str,
+        known: dict[str, dict[str, float]] | None = None,
+    ) -> dict[str, dict[str, float]]:
+        moves = compare(before, now) if known is None else known
+        if not moves:
+            warnings.warn(
+                f"{self.name} has no drift: none of its probes was one in epoch {before.epoch}. "
+                "If the loader shuffles or streams, name the samples with Recorder(ids=...).",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+        for name in (*MEASURES, "flip_rate"):
+            report.scalars[name + suffix] = mean_of_defined([move[name] for move in moves.values()])
+        return moves
+
+    def _add_regions(
+        self, report: Report, current: Pass, figures: Mapping[str, np.ndarray], labels: np.ndarray
+    ) -> None:
+        shares = {name: figures[f"region/{escape(name)}"] for name in current.recorder.reader.regions}
+        if not shares:
+            return
+        report.scalars |= {
+            f"region/{escape(name)}": mean_of_defined(values) for name, values in shares.items()
+        }
+        classes = by_class(labels, current.class_names)
+        rows = [
+            {"class": title, "maps": len(members), "empty": int(figures["empty"][members].sum())}
+            | {f"in {name}": mean_of_defined(values[members]) for name, values in shares.items()}
+            for title, members in [
+                ("all", np.arange(len(labels))),
+                *zip(classes.titles, classes.members(), strict=True),
+            ]
+        ]
+        areas = ", ".join(
+            f"{name} is {np.mean([float(p.regions[name].float().mean()) for p in current.probes]):.1%}"
+            for name in shares
+        )
+        caption = f"Mean share of the {self.title(current)} map inside each region ({areas} of the input)."
+        within = ", ".join(f"{mean_of_defined(values):.0%} in {name}" for name, values in shares.items())
+        report.findings["regions"] = f"{self.title(current).partition(' at ')[0]} puts {within} ({areas})."
+        report.tables["regions"] = Table(caption, pa.Table.from_pylist(rows))
+
+    def _probe_table(self, current: Pass, now: Frame, moves: Mapping[str, Mapping[str, float]]) -> Table:
+        rows: list[dict[str, Any]] = []
+        for key, probe in now.probes.items():
+            row = {
+                "id": key,
+                "label": current.class_name(probe.label),
+                "prediction": current.class_name(probe.prediction),
+            }
+            move = moves.get(key, {})
+            figures = {name: move.get(name, math.nan) for name in MEASURES if moves}
+            flags = {"flipped": bool(move.get("flip_rate")), "empty": bool(probe.figures["empty"])}
+            strongest = {} if probe.strongest is None else {"strongest": probe.strongest}
+            rows.append({**row, **figures, **flags, **strongest})
+        rows.sort(key=lambda row: -np.nan_to_num(row.get("drift", 0), nan=-1))
+        order = (
+            "those that moved most since the previous pass first"
+            if moves
+            else "with no earlier pass to compare"
+        )
+        return Table(f"{self.title(current)} of the probes, {order}.", pa.Table.from_pylist(rows))
+
+    def _add_filmstrips(
+        self,
+        report: Report,
+        current: Pass,
+        frames: list[Frame],
+        previous: Frame | None,
+        moves: Mapping[str, Mapping[str, float]],
+    ) -> None:
+        title = self.title(current)
+        whose = "the true class" if self.target is None else f"class {current.class_name(self.target)}"
+        key = "Red speaks for it, blue against." if self.signed else "Bright matters most."
+        note = f"Maps and probability of {whose}; → is the prediction. {key}"
+        report.figures["filmstrip"] = filmstrip(
+            current, f"{title} over the epochs", note, current.probes[:MOST_ROWS], frames, self.signed
+        )
+        drifts = {key: move["drift"] for key, move in moves.items() if not math.isnan(move["drift"])}
+        if previous and drifts:
+            moved = sorted(
+                (p for p in current.probes if str(p.id) in drifts), key=lambda p: -drifts[str(p.id)]
+            )
+            report.figures["moved_most"] = filmstrip(
+                current,
+                f"{title}: the probes that moved most",
+                note,
+                moved[:MOST_ROWS],
+                [previous, frames[-1]],
+                self.signed,
+                drifts,
+            )

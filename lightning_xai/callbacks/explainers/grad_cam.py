@@ -1,0 +1,131 @@
+"""The GradCAM callback."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor, nn
+
+from lightning_xai.callbacks.explainers.base import Explainer
+from lightning_xai.engine.passes import Pass
+from lightning_xai.engine.ranks import gather
+from lightning_xai.engine.samples import Batch
+from lightning_xai.functional.explanation import Explanation
+from lightning_xai.functional.gradients.grad_cam import VARIANT_NAMES, Variant, faithful_variant, grad_cam
+from lightning_xai.model.classifier import Classifier
+from lightning_xai.model.isolation import hooked
+from lightning_xai.model.layers import Layer, find_sites
+from lightning_xai.model.speedups.head import head_of, is_compiled, modules_before
+from lightning_xai.records.names import check_choice
+
+
+@dataclass(frozen=True)
+class _Head:
+    """What it takes to explain a batch from the activation that validation computed, and that activation."""
+
+    layer: nn.Module
+    before: list[nn.Module]
+    shape: tuple[int, ...]
+    heard: list[Any] = field(default_factory=list)
+
+
+class GradCAM(Explainer):
+    """Follows where a layer's activations speak for a class.
+
+    For all samples, it keeps the layer's activation from validation's own forward and runs only the head.
+
+    Args:
+        layer: A submodule's name or the end of it, or a list of these. By default the last feature map.
+        variant: `"grad_cam"`, `"hires_cam"`, `"grad_cam++"`, or `"auto"`: Grad-CAM, unless averaging would
+            cancel the gradients of this model's head, and then HiResCAM. The choice is made once per run,
+            and the captions name it.
+        batch_size: Samples per call of the model; by default chosen for the device.
+        **shared: `samples`, `target`, `pinned`, `every_n_epochs` and `name`, as for every explainer.
+    """
+
+    default_name = "grad_cam"
+
+    def __init__(
+        self,
+        layer: Layer | Sequence[Layer] | None = None,
+        *,
+        variant: Variant | Literal["auto"] = "auto",
+        batch_size: int | None = None,
+        **shared: Any,
+    ) -> None:
+        super().__init__(**shared)
+        check_choice("variant", variant, ("auto", *VARIANT_NAMES))
+        self.layer, self.variant, self.batch_size = layer, variant, batch_size
+        self._layers: list[str] = []
+
+    @property
+    def _chosen(self) -> Variant:
+        return self.state.get("variant") or "grad_cam" if self.variant == "auto" else self.variant
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if not self.belongs_to(trainer):
+            self.state.pop("variant", None)  # it may be another model
+        super().setup(trainer, pl_module, stage)
+
+    def title(self, current: Pass) -> str:
+        return f"{VARIANT_NAMES[self._chosen]} at {', '.join(self._layers)}"
+
+    def explain(
+        self, model: Classifier, inputs: Tensor, target: Tensor, regions: Mapping[str, Tensor], current: Pass
+    ) -> tuple[Explanation, dict[str, Tensor]]:
+        if self.variant == "auto" and not self.state.get("variant") and not current.rehearsal:
+            self.state["variant"] = faithful_variant(model, inputs)
+        result = grad_cam(
+            model, inputs, target, layer=self.layer, variant=self._chosen, batch_size=self.batch_size
+        )
+        self._layers = list(result.layers)
+        return result, {}
+
+    def listen(self, current: Pass) -> AbstractContextManager[Any]:
+        if not (head := current.notes.get(f"{self.name}/head")):
+            return nullcontext()
+        head.heard.clear()
+
+        def keep(module: nn.Module, args: Any, output: Any) -> None:
+            head.heard.append(output.detach().clone() if isinstance(output, Tensor) else ())
+
+        return hooked({head.layer: keep})
+
+    def measure(self, batch: Batch, current: Pass) -> Mapping[str, Any]:
+        if self.samples == "probes" or current.rehearsal:
+            return {}
+        key = f"{self.name}/head"
+        head: _Head | None = current.notes.get(key)
+        if (
+            head
+            and [len(heard) for heard in head.heard] == [len(batch.ids)]
+            and head.shape == batch.inputs.shape[1:]
+        ):
+            model = head_of(batch.model, head.layer, head.before, head.heard.pop())
+            with suppress(Exception):  # without its early layers, a model can fail in any way
+                result, figures = self._run(model, batch.inputs, batch.labels, batch.regions, current)
+                if current.listener.agree(result.logits, batch.logits):
+                    return figures
+            current.notes[key] = None
+        columns = super().measure(batch, current)
+        if key not in current.notes:
+            current.notes[key] = self._find_head(batch)
+        return columns
+
+    def _find_head(self, batch: Batch) -> "_Head | None":
+        with batch.model.observed():
+            first, *others = find_sites(batch.model, batch.inputs, self.layer)
+            if others or first.use or first.layout == "tokens" or is_compiled(batch.model.module):
+                return None
+            return _Head(
+                first.module,
+                modules_before(batch.model, first.module, batch.inputs[:1]),
+                batch.inputs.shape[1:],
+            )
+
+    def finish(self, current: Pass) -> None:
+        super().finish(current)
+        chosen = gather(current.trainer, self.state.get("variant"))
+        self.state["variant"] = next(filter(None, chosen), None)

@@ -1,0 +1,86 @@
+"""The LIME callback."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from lightning.pytorch import Trainer
+from torch import Tensor
+
+from lightning_xai.callbacks.explainers.base import Explainer
+from lightning_xai.callbacks.explainers.history import mean_of_defined
+from lightning_xai.engine.passes import Pass
+from lightning_xai.functional.explanation import Explanation
+from lightning_xai.functional.perturbation.lime import check_options, lime
+from lightning_xai.maskers.base import Masker
+from lightning_xai.model.classifier import Classifier
+from lightning_xai.records.report import Report
+
+_REHEARSED_SAMPLES = 16
+
+
+class LIME(Explainer):
+    """Follows the weights of a linear model around each probe, with the same neighbours in every epoch.
+
+    Args:
+        masker: By default the Recorder's, or else that of the kind of data.
+        num_samples: As in `functional.lime`. Each costs a forward pass per probe.
+        num_features: As in `functional.lime`.
+        selection: As in `functional.lime`.
+        kernel_width: As in `functional.lime`.
+        seed: Draws the neighbours. By default the Recorder's.
+        batch_size: Inputs per call of the model; by default chosen for the device.
+        **shared: `samples`, `target`, `pinned`, `every_n_epochs` and `name`, as for every explainer.
+    """
+
+    default_name = "lime"
+    signed = True
+
+    def __init__(
+        self,
+        masker: Masker | None = None,
+        *,
+        num_samples: int | None = None,
+        num_features: int | None = None,
+        selection: str = "auto",
+        kernel_width: float | None = None,
+        seed: int | None = None,
+        batch_size: int | None = None,
+        **shared: Any,
+    ) -> None:
+        super().__init__(**shared)
+        check_options(num_samples, num_features, selection, kernel_width)
+        self.masker, self.num_samples, self.seed = masker, num_samples, seed
+        self.options: dict[str, Any] = {
+            "num_features": num_features,
+            "selection": selection,
+            "kernel_width": kernel_width,
+            "batch_size": batch_size,
+        }
+
+    def uses_masker(self, current: Pass) -> bool:
+        return True
+
+    def title(self, current: Pass) -> str:
+        return "LIME"
+
+    def scalar_names(self, trainer: Trainer) -> list[str]:
+        return [*super().scalar_names(trainer), "fit", "noise"]
+
+    def explain(
+        self, model: Classifier, inputs: Any, target: Tensor, regions: Mapping[str, Tensor], current: Pass
+    ) -> tuple[Explanation, dict[str, Tensor]]:
+        result = lime(
+            model,
+            inputs,
+            self.masker_for(inputs, current),
+            target,
+            num_samples=_REHEARSED_SAMPLES if current.rehearsal else self.num_samples,
+            class_names=current.class_names,
+            seed=current.recorder.seed if self.seed is None else self.seed,
+            **self.options,
+        )
+        return result, {"fit": result.fit, "noise": result.errors.norm(dim=1) / result.weights.norm(dim=1)}
+
+    def summarise(self, figures: Mapping[str, np.ndarray], current: Pass) -> Report:
+        return Report({name: mean_of_defined(figures[name]) for name in ("fit", "noise")})

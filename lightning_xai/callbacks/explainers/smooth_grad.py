@@ -1,0 +1,44 @@
+"""The SmoothGrad callback."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from lightning_xai.callbacks.explainers.base import Explainer
+from lightning_xai.engine.passes import Pass
+from lightning_xai.functional.explanation import Explanation
+from lightning_xai.functional.gradients.averaged import smooth_grad
+from lightning_xai.model.classifier import Classifier
+from lightning_xai.records.names import check_count
+
+
+class SmoothGrad(Explainer):
+    """Follows saliency averaged over noisy copies, with the same noise in every epoch.
+
+    Args:
+        num_samples: Gradients per probe.
+        std: As in `functional.smooth_grad`.
+        batch_size: Inputs per call of the model; by default chosen for the device.
+        **shared: `samples`, `target`, `pinned`, `every_n_epochs` and `name`, as for every explainer.
+    """
+
+    default_name = "smooth_grad"
+
+    def __init__(
+        self, num_samples: int = 25, *, std: float | None = None, batch_size: int | None = None, **shared: Any
+    ) -> None:
+        super().__init__(**shared)
+        check_count("num_samples", num_samples)
+        self.num_samples, self.std, self.batch_size = num_samples, std, batch_size
+
+    def title(self, current: Pass) -> str:
+        return "SmoothGrad"
+
+    def explain(
+        self, model: Classifier, inputs: Tensor, target: Tensor, regions: Mapping[str, Tensor], current: Pass
+    ) -> tuple[Explanation, dict[str, Tensor]]:
+        count, seed = 1 if current.rehearsal else self.num_samples, current.recorder.seed
+        return smooth_grad(
+            model, inputs, target, num_samples=count, std=self.std, seed=seed, batch_size=self.batch_size
+        ), {}

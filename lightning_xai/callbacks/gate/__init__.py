@@ -1,0 +1,1 @@
+"""Failing a run on a threshold."""

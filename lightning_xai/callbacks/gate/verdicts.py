@@ -1,0 +1,91 @@
+"""The gates' verdicts: writing them down, and failing the run."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import pyarrow as pa
+from lightning.pytorch import Trainer
+
+from lightning_xai.engine.publishing import show
+from lightning_xai.records.report import Report, Table, Tile
+from lightning_xai.records.run import json_number, write_json
+from lightning_xai.render.writers import Pages
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """One gate's judgement.
+
+    Attributes:
+        name: The gate's name.
+        metric: The scalar that it judges.
+        limits: Its limits, by name.
+        passed: False also if it could not judge.
+        reason: A sentence with the value and the limit.
+        value: What it judged, or None.
+        baseline: The baseline run's value, or None.
+        epoch: The epoch in which it judged, or None if it never did.
+        step: The Trainer's `global_step` at that time.
+    """
+
+    name: str
+    metric: str
+    limits: dict[str, float]
+    passed: bool
+    reason: str
+    value: float | None = None
+    baseline: float | None = None
+    epoch: int | None = None
+    step: int | None = None
+
+
+class GateFailed(RuntimeError):
+    """One or more gates are broken.
+
+    Attributes:
+        verdicts: The verdict of each broken gate.
+    """
+
+    def __init__(self, message: str, verdicts: Sequence[Verdict] = ()) -> None:
+        super().__init__(message)
+        self.verdicts = list(verdicts)
+
+
+class UnknownMetric(GateFailed, ValueError):
+    """A gate names a scalar that no callback will log."""
+
+
+def write_verdicts(folder: str, verdicts: Sequence[Verdict], finished: bool) -> None:
+    """Write `verdict.json`. Until the run has finished, it says that the run has not passed."""
+    gates: list[dict[str, Any]] = [
+        asdict(verdict) | {"value": json_number(verdict.value), "baseline": json_number(verdict.baseline)}
+        for verdict in verdicts
+    ]
+    passed = finished and bool(verdicts) and all(verdict.passed for verdict in verdicts)
+    write_json(f"{folder}/verdict.json", {"passed": passed, "finished": finished, "gates": gates})
+
+
+def show_verdicts(trainer: Trainer, folder: str, verdicts: Sequence[Verdict], stage: str, step: int) -> None:
+    """Put the verdicts beside the other tables, the broken ones first."""
+    ordered = sorted(verdicts, key=lambda verdict: verdict.passed)
+    rows = {
+        "verdict": ["passed" if v.passed else "FAILED" for v in ordered],
+        "reason": [v.reason for v in ordered],
+    }
+    pages = Pages()
+    caption = f"{rows['verdict'].count('passed')} of {len(ordered)} gates passed."
+    pages.add(Report(tables={f"gate/{stage}/verdict": Table(caption, pa.table(rows))}))
+    lines = [
+        Tile(None, [f"{'Passed' if v.passed else 'FAILED'}: {v.reason}"], "right" if v.passed else "wrong")
+        for v in ordered
+    ]
+    pages.add_overview(f"{stage}/gates", caption, lines)
+    show(trainer, pages, folder, step)
+
+
+def raise_if_broken(verdicts: Sequence[Verdict], folder: str | None = None) -> None:
+    """Raise `GateFailed` with every broken gate."""
+    if broken := [verdict for verdict in verdicts if not verdict.passed]:
+        lines = [f"{len(broken)} of {len(verdicts)} gates failed:", *(f"  {v.reason}" for v in broken)]
+        raise GateFailed("\n".join(lines + ([f"See {folder}/verdict.json"] if folder else [])), broken)
