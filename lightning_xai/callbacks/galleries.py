@@ -1,4 +1,4 @@
-"""Kept samples as captioned tiles and as tables."""
+"""Kept samples as captioned thumbnails and as tables."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,20 +10,20 @@ import pyarrow as pa
 from lightning_xai.engine.passes import Pass
 from lightning_xai.engine.samples import Sample
 from lightning_xai.model.batching import chunks
-from lightning_xai.records.report import Report, Sheet, Table, Tile
+from lightning_xai.records.report import Report, Sheet, Table, Thumbnail
 from lightning_xai.render.pictures import picture
 
 GALLERY_SIZE = 12
 _COLUMNS = 6
 
 
-def said(
+def prediction_thumbnail(
     current: Pass, shown: np.ndarray, label: int, prediction: int, confidence: float | None = None
-) -> Tile:
+) -> Thumbnail:
     """Return a picture with a prediction under it, coloured by whether that is right."""
     tone: Any = "right" if prediction == label else "wrong"
     badge = "" if confidence is None else f"{confidence:.2f}"
-    return Tile(shown, [f"→ {current.class_name(prediction)}"], tone, badge)
+    return Thumbnail(shown, [f"→ {current.class_name(prediction)}"], tone, badge)
 
 
 def identity_lines(current: Pass, sample: Sample) -> list[str]:
@@ -43,13 +43,13 @@ def gallery(current: Pass, samples: Sequence[Sample], name: str, title: str, rul
         if samples and isinstance(samples[0].inputs, str):
             columns["text"] = [sample.inputs for sample in samples]
         return Report(tables={name: Table(f"{title}. {rule}", pa.table(columns))})
-    tiles = []
+    thumbnails = []
     for sample in samples:
-        tile = said(
+        thumbnail = prediction_thumbnail(
             current, picture(sample.inputs, current.space), sample.label, sample.prediction, sample.confidence
         )
-        tiles.append(replace(tile, lines=[*identity_lines(current, sample), *tile.lines]))
-    rows = [tiles[row] for row in chunks(len(tiles), _COLUMNS)]
+        thumbnails.append(replace(thumbnail, lines=[*identity_lines(current, sample), *thumbnail.lines]))
+    rows = [thumbnails[row] for row in chunks(len(thumbnails), _COLUMNS)]
     return Report(
         figures={name: Sheet(f"{title}, epoch {current.epoch}", rule if rows else "There are none.", rows)}
     )

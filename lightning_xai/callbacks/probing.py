@@ -18,7 +18,7 @@ from lightning_xai.model.classifier import Classifier
 from lightning_xai.records import ledger
 from lightning_xai.records.names import check_choice
 
-Samples = Literal["probes", "all"]
+Scope = Literal["probes", "all"]
 T = TypeVar("T")
 SHOWN_CARDS = 4
 _EVERY_SAMPLE = 2**62
@@ -34,7 +34,7 @@ class Prober(Observer):
     calls_model = uses_probes = True
     masker: Masker | None = None
 
-    def __init__(self, samples: Samples, every_n_epochs: int, name: str | None) -> None:
+    def __init__(self, samples: Scope, every_n_epochs: int, name: str | None) -> None:
         super().__init__(every_n_epochs, name)
         check_choice("samples", samples, ("probes", "all"))
         self.samples = samples
@@ -71,11 +71,11 @@ class Prober(Observer):
             masks = self.uses_masker(current)
             current.notes[key] = masks and self._given_masker(batch.inputs, current).lacks_background
         if lacks := current.notes[key]:
-            current.keeper(f"background/{lacks}", lacks).offer(batch)
+            current.reservoir(f"background/{lacks}", lacks).offer(batch)
         if self.samples == "probes" or current.rehearsal:
             return {}
         if lacks:  # these must wait for the background, which is complete only when the pass ends
-            current.keeper(f"{self.name}/waiting", _EVERY_SAMPLE).offer(batch)
+            current.reservoir(f"{self.name}/waiting", _EVERY_SAMPLE).offer(batch)
             return {}
         return self.figures_of(batch.model, batch.inputs, batch.labels, batch.regions, current)
 

@@ -137,19 +137,19 @@ class Recorder(Observer):
         chosen = (
             None if self._probe_ids is None or current.rehearsal else positions_in(batch.ids, self._probe_ids)
         )
-        keeper = current.keeper("probes", self._probe_count, stratified=chosen is None)
-        keeper.offer(batch, where=None if chosen is None else chosen >= 0, priority=chosen)
+        reservoir = current.reservoir("probes", self._probe_count, stratified=chosen is None)
+        reservoir.offer(batch, where=None if chosen is None else chosen >= 0, priority=chosen)
 
     def measure(self, batch: Batch, current: Pass) -> Mapping[str, Any]:
         if not self.is_due(current.trainer):
             return {}
 
-        def keeper(name: str) -> Any:
-            return current.keeper(f"{self.name}/{name}", GALLERY_SIZE)
+        def reservoir(name: str) -> Any:
+            return current.reservoir(f"{self.name}/{name}", GALLERY_SIZE)
 
-        keeper("confident_errors").offer(batch, batch.wrong, -batch.results.confidence)
-        keeper("random_wrong").offer(batch, batch.wrong)
-        keeper("random_right").offer(batch, ~batch.wrong)
+        reservoir("confident_errors").offer(batch, batch.wrong, -batch.results.confidence)
+        reservoir("random_wrong").offer(batch, batch.wrong)
+        reservoir("random_right").offer(batch, ~batch.wrong)
         return {}
 
     def report(self, current: Pass) -> Report:

@@ -178,7 +178,7 @@ def _page(passes: list[StoredPass], ledgers: list[pa.Table], chosen: np.ndarray,
         pc.select_k_unstable(keys, (page + 1) * PAGE, order)[page * PAGE :].to_pylist() if len(rows) else ()
     ):
         own = [table.slice(rows[index], 1).to_pylist()[0] for table in ledgers]
-        said = [
+        predicted = [
             {
                 "prediction": _class_name(p, row["prediction"]),
                 "confidence": row["confidence"],
@@ -192,7 +192,7 @@ def _page(passes: list[StoredPass], ledgers: list[pa.Table], chosen: np.ndarray,
                 **preview,
                 "id": ids[index].as_py(),
                 "label": _class_name(passes[0], own[0]["label"]),
-                "said": said,
+                "predictions": predicted,
             }
         )
     return {"samples": samples, "count": len(rows), "size": PAGE}

@@ -35,7 +35,7 @@ from lightning_xai.model.classifier import Classifier
 from lightning_xai.model.isolation import private_randomness
 from lightning_xai.model.listener import Listener
 from lightning_xai.records.ledger import CORE_COLUMNS, SampleMismatch
-from lightning_xai.records.report import ALARM, Report, Tile
+from lightning_xai.records.report import ALARM, Report, Thumbnail
 from lightning_xai.records.run import StoredPass, commit_pass, new_pass, write_pass
 from lightning_xai.render.writers import Pages
 
@@ -212,7 +212,7 @@ class Conductor:
             with self._timed(self._recorder, recording), self._on_disk():
                 ordered = sorted(report.findings.items(), key=lambda item: ALARM not in item[0])
                 findings = [
-                    Tile(None, [line], "wrong" if ALARM in name else "plain") for name, line in ordered
+                    Thumbnail(None, [line], "wrong" if ALARM in name else "plain") for name, line in ordered
                 ]
                 pages.add_overview(f"{current.stage}/findings", f"Findings, epoch {current.epoch}", findings)
                 kinds = {observer.name: type(observer).__name__ for observer in self._working(recording)}

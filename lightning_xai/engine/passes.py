@@ -9,7 +9,7 @@ from lightning.pytorch import Trainer
 
 from lightning_xai.engine.progress import progress
 from lightning_xai.engine.ranks import together
-from lightning_xai.engine.samples import Keeper, Sample
+from lightning_xai.engine.samples import Reservoir, Sample
 from lightning_xai.model.batching import chunks
 from lightning_xai.model.classifier import Classifier
 from lightning_xai.model.listener import Listener
@@ -38,7 +38,7 @@ class Pass:
         model: The verified model, where a callback calls it and this rank has seen a batch.
         ledger: A row per sample, once the pass has ended.
         notes: For each callback by name, anything that it needs from one hook to the next.
-        keepers: The samples that callbacks keep, by a name that starts with theirs.
+        reservoirs: The samples that callbacks keep, by a name that starts with theirs.
         workers: The ranks that have a `model`.
     """
 
@@ -52,7 +52,7 @@ class Pass:
     model: Classifier | None = None
     ledger: pa.Table = field(default_factory=lambda: pa.table({}))
     notes: dict[str, Any] = field(default_factory=dict)
-    keepers: dict[str, Keeper] = field(default_factory=dict)
+    reservoirs: dict[str, Reservoir] = field(default_factory=dict)
     workers: list[int] = field(default_factory=list)
 
     @property
@@ -74,13 +74,13 @@ class Pass:
         """Return the name of a label or a prediction."""
         return "NaN" if index == NO_PREDICTION else self.class_names[index]
 
-    def keeper(self, name: str, size: int, stratified: bool = False) -> Keeper:
-        """Return the keeper of that name, made on first use."""
-        return self.keepers.setdefault(name, Keeper(size, stratified, self.recorder.seed))
+    def reservoir(self, name: str, size: int, stratified: bool = False) -> Reservoir:
+        """Return the reservoir of that name, made on first use."""
+        return self.reservoirs.setdefault(name, Reservoir(size, stratified, self.recorder.seed))
 
     def kept(self, name: str) -> list[Sample]:
-        """Return a keeper's samples, from all ranks."""
-        return self.keepers[name].samples if name in self.keepers else []
+        """Return a reservoir's samples, from all ranks."""
+        return self.reservoirs[name].samples if name in self.reservoirs else []
 
     def share(
         self, samples: Sequence[Sample], work: Callable[[list[Sample]], list[T]], title: str

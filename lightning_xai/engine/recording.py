@@ -13,7 +13,7 @@ from lightning_xai.engine.identity import Order, number_twins
 from lightning_xai.engine.passes import Pass
 from lightning_xai.engine.ranks import gather
 from lightning_xai.engine.reading import IGNORED_LABEL, Reading
-from lightning_xai.engine.samples import Batch, Keeper
+from lightning_xai.engine.samples import Batch, Reservoir
 from lightning_xai.engine.stages import Stage
 from lightning_xai.functional.predictions import predictions
 from lightning_xai.model.classifier import Classifier
@@ -30,7 +30,7 @@ class _Share:
 
     rows: pa.Table
     measured: dict[str, pa.Table]
-    keepers: dict[str, Keeper]
+    reservoirs: dict[str, Reservoir]
     faults: dict[str, str]
     class_names: list[str]
     has_pictures: bool
@@ -115,7 +115,7 @@ class Recording:
         mine = _Share(
             self._rows.build(),
             measured,
-            current.keepers,
+            current.reservoirs,
             self.faults,
             current.class_names,
             current.has_pictures,
@@ -131,10 +131,10 @@ class Recording:
         if not self._order.sharded and _saw_the_same([column(share.rows, "id") for share in shares]):
             shares = shares[:1]
         current.class_names, current.has_pictures = shares[0].class_names, shares[0].has_pictures
-        current.keepers = {}
+        current.reservoirs = {}
         for share in shares:
-            for name, keeper in share.keepers.items():
-                current.keepers.setdefault(name, keeper).absorb(keeper)
+            for name, reservoir in share.reservoirs.items():
+                current.reservoirs.setdefault(name, reservoir).absorb(reservoir)
         current.ledger = self._join(shares)
         return True
 

@@ -97,7 +97,7 @@ _Rank = tuple[float, int, int]  # priority, draw, label
 
 
 @dataclass
-class Keeper:
+class Reservoir:
     """Keeps the first samples by priority and then by their draw, whatever the batches, order and ranks.
 
     Attributes:
@@ -142,7 +142,7 @@ class Keeper:
         for rank in offered.keys() - self._kept.keys():
             self._kept[rank] = batch.sample(offered[rank], notes(offered[rank]))
 
-    def absorb(self, other: "Keeper") -> None:
+    def absorb(self, other: "Reservoir") -> None:
         """Take in another rank's samples."""
         both = other._kept | self._kept
         self._kept = {rank: both[rank] for rank in self._first(both)}

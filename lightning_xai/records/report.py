@@ -19,7 +19,7 @@ class Table:
 
 
 @dataclass(frozen=True)
-class Tile:
+class Thumbnail:
     """A picture (uint8, height x width x 3) or none, with lines of text under it and a badge on it."""
 
     picture: np.ndarray | None
@@ -34,7 +34,7 @@ class Sheet:
 
     title: str
     note: str
-    rows: Sequence[Sequence[Tile]]
+    rows: Sequence[Sequence[Thumbnail]]
     headings: Sequence[str] = ()
 
 

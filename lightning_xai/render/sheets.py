@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from PIL import Image
 
-from lightning_xai.records.report import Sheet, Tile
+from lightning_xai.records.report import Sheet, Thumbnail
 from lightning_xai.render.fonts import lettering
 from lightning_xai.render.pictures import SIDE
 
@@ -24,7 +24,7 @@ def draw_sheet(sheet: Sheet) -> Image.Image:
     prose = all(len(row) == 1 and row[0].picture is None for row in sheet.rows)
     rows = [[_wrapped(row[0])] for row in sheet.rows] if prose else sheet.rows
     size, line_height = (_PROSE, _PROSE + 6) if prose else (_TEXT, _LINE)
-    heights = [max(_height(tile, line_height) for tile in row) + _GAP for row in rows]
+    heights = [max(_height(thumbnail, line_height) for thumbnail in row) + _GAP for row in rows]
     top = 2 * _GAP + _TITLE + 6 + _LINE * (len(note) + bool(sheet.headings))
     canvas = Image.new("RGB", (width, top + sum(heights)), "white")
 
@@ -37,32 +37,34 @@ def draw_sheet(sheet: Sheet) -> Image.Image:
     for index, heading in enumerate(sheet.headings):
         write(heading, _GAP + index * pitch, top - _LINE - 2, pitch - _GAP, _TONES["plain"])
     for row, height in zip(rows, heights, strict=True):
-        for index, tile in enumerate(row):
+        for index, thumbnail in enumerate(row):
             x, y = _GAP + index * pitch, top
-            if tile.picture is not None:
-                canvas.paste(Image.fromarray(tile.picture), (x, y))
-                y += len(tile.picture)
-            for number, line in enumerate(tile.lines):
-                write(line, x, y + number * line_height, pitch - _GAP, _TONES[tile.tone], size)
-            if tile.badge:
-                _draw_badge(canvas, tile, x, y)
+            if thumbnail.picture is not None:
+                canvas.paste(Image.fromarray(thumbnail.picture), (x, y))
+                y += len(thumbnail.picture)
+            for number, line in enumerate(thumbnail.lines):
+                write(line, x, y + number * line_height, pitch - _GAP, _TONES[thumbnail.tone], size)
+            if thumbnail.badge:
+                _draw_badge(canvas, thumbnail, x, y)
         top += height
     return canvas
 
 
-def _draw_badge(canvas: Image.Image, tile: Tile, x: int, y: int) -> None:
+def _draw_badge(canvas: Image.Image, thumbnail: Thumbnail, x: int, y: int) -> None:
     """Put the badge at the end of the last line, or on the picture above `y` if that line is too long."""
-    badge = lettering(tile.badge, _TEXT, SIDE)
+    badge = lettering(thumbnail.badge, _TEXT, SIDE)
     x += SIDE - badge.width
-    fits = lettering(tile.lines[-1], _TEXT, SIDE).width + _GAP + badge.width <= SIDE
-    y += (len(tile.lines) - 1) * _LINE if fits else -badge.height
+    fits = lettering(thumbnail.lines[-1], _TEXT, SIDE).width + _GAP + badge.width <= SIDE
+    y += (len(thumbnail.lines) - 1) * _LINE if fits else -badge.height
     canvas.paste((255, 255, 255), (x - 2, y, x + badge.width, y + badge.height))
-    canvas.paste(_TONES[tile.tone], (x, y), badge)
+    canvas.paste(_TONES[thumbnail.tone], (x, y), badge)
 
 
-def _wrapped(tile: Tile) -> Tile:
-    return replace(tile, lines=[part for line in tile.lines for part in textwrap.wrap(line, _PROSE_WIDTH)])
+def _wrapped(thumbnail: Thumbnail) -> Thumbnail:
+    return replace(
+        thumbnail, lines=[part for line in thumbnail.lines for part in textwrap.wrap(line, _PROSE_WIDTH)]
+    )
 
 
-def _height(tile: Tile, line_height: int) -> int:
-    return (0 if tile.picture is None else len(tile.picture)) + line_height * len(tile.lines)
+def _height(thumbnail: Thumbnail, line_height: int) -> int:
+    return (0 if thumbnail.picture is None else len(thumbnail.picture)) + line_height * len(thumbnail.lines)

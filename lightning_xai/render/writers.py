@@ -9,7 +9,7 @@ from PIL import Image
 from tensorboard.compat.proto.summary_pb2 import Summary
 
 from lightning_xai.records.names import file_name
-from lightning_xai.records.report import Curves, Deck, Figure, Report, Sheet, Table, Tile
+from lightning_xai.records.report import Curves, Deck, Figure, Report, Sheet, Table, Thumbnail
 from lightning_xai.records.run import write_file
 from lightning_xai.render.cards import draw_deck
 from lightning_xai.render.markdown import to_markdown
@@ -45,7 +45,7 @@ class Pages:
                 height=image.height, width=image.width, colorspace=3, encoded_image_string=encoded.getvalue()
             )
 
-    def add_overview(self, name: str, title: str, lines: Sequence[Tile]) -> None:
+    def add_overview(self, name: str, title: str, lines: Sequence[Thumbnail]) -> None:
         """Render sentences into the group that TensorBoard, which sorts by name, opens first."""
         self.add(Report(figures={f"0_overview/{name}": Sheet(title, "", [[line] for line in lines])}))
 

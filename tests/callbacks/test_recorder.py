@@ -55,7 +55,9 @@ def test_galleries_follow_their_rules():
     def shown(seed, batch_size):
         report = evaluate(network(), loader(90, batch_size), xai.Recorder(seed=seed))
         ids = {
-            name.rpartition("/")[2]: [int(tile.lines[0].split()[1]) for row in sheet.rows for tile in row]
+            name.rpartition("/")[2]: [
+                int(thumbnail.lines[0].split()[1]) for row in sheet.rows for thumbnail in row
+            ]
             for name, sheet in report.figures.items()
         }
         return ids, report.ledgers["val"]

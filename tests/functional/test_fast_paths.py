@@ -89,9 +89,9 @@ def test_patches_stay_small_through_a_residual_network():
 def test_incremental_occlusion_equals_the_plain_loop(name, monkeypatch):
     net, pixels = with_statistics(torchvision.models.get_model(name)), torch.rand(2, 3, 101, 96)
     options = {"window": (20, 17), "stride": 16, "baseline": "blur"}
-    monkeypatch.setattr(incremental.Incremental, "pays", lambda *args: False)
+    monkeypatch.setattr(incremental.Incremental, "is_faster", lambda *args: False)
     expected = F.occlusion(net, pixels, **options)
-    monkeypatch.setattr(incremental.Incremental, "pays", lambda *args: True)
+    monkeypatch.setattr(incremental.Incremental, "is_faster", lambda *args: True)
     found = F.occlusion(net, pixels, **options).values
     torch.testing.assert_close(found, expected.values, rtol=0, atol=1e-5 * expected.logits.abs().max())
 

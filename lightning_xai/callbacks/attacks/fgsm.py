@@ -8,7 +8,7 @@ import pyarrow as pa
 from lightning.pytorch import Trainer
 
 from lightning_xai.callbacks.attacks.audit import AUDIT_SCALARS, smallest_epsilons, trusted
-from lightning_xai.callbacks.galleries import identity_lines, said
+from lightning_xai.callbacks.galleries import identity_lines, prediction_thumbnail
 from lightning_xai.callbacks.performance.slice_metrics import shared_slicer, slice_report
 from lightning_xai.callbacks.performance.slicer import SliceBy, Slicer
 from lightning_xai.callbacks.probing import Prober, labels_and_regions
@@ -24,7 +24,7 @@ from lightning_xai.model.pixels import PixelSpace
 from lightning_xai.records import ledger
 from lightning_xai.records.columns import group_codes, to_numpy
 from lightning_xai.records.names import check_count
-from lightning_xai.records.report import Curves, Report, Sheet, Table, Tile
+from lightning_xai.records.report import Curves, Report, Sheet, Table, Thumbnail
 from lightning_xai.render.pictures import picture
 from lightning_xai.stats.intervals import rate, rates
 
@@ -115,7 +115,7 @@ class FGSM(Prober):
         correct = (
             np.where(np.array(self.epsilons)[:, None] > 0, to_numpy(attack.correct), True) & ~batch.wrong
         )
-        current.keeper(f"{self.name}/examples", self.examples).offer(
+        current.reservoir(f"{self.name}/examples", self.examples).offer(
             batch,
             priority=2 * batch.wrong + correct[-1],
             notes=lambda row: (attack.adversarial([row])[:, 0].cpu(), attack.predictions[:, row].tolist()),
@@ -213,9 +213,12 @@ class FGSM(Prober):
                     (sample.inputs, sample.prediction),
                     *((adversarial[i], predictions[i]) for i in shown),
                 ]
-                tiles = [said(current, picture(x, current.space), sample.label, p) for x, p in views]
-                change = Tile(picture(adversarial[-1] - sample.inputs, PixelSpace.of(None, None)))
-                rows.append([Tile(None, identity_lines(current, sample)), *tiles, change])
+                thumbnails = [
+                    prediction_thumbnail(current, picture(x, current.space), sample.label, p)
+                    for x, p in views
+                ]
+                change = Thumbnail(picture(adversarial[-1] - sample.inputs, PixelSpace.of(None, None)))
+                rows.append([Thumbnail(None, identity_lines(current, sample)), *thumbnails, change])
         if rows:
             report.figures["examples"] = report.evidence["examples"] = Sheet(
                 f"Adversarial examples, epoch {current.epoch}",

@@ -10,7 +10,7 @@ import pyarrow as pa
 import torch
 from lightning.pytorch import Trainer
 
-from lightning_xai.callbacks.galleries import identity_lines, said
+from lightning_xai.callbacks.galleries import identity_lines, prediction_thumbnail
 from lightning_xai.callbacks.probing import Prober
 from lightning_xai.engine.passes import Pass
 from lightning_xai.engine.samples import Batch, Sample, stack_inputs
@@ -24,7 +24,7 @@ from lightning_xai.model.speedups.tuning import tuned
 from lightning_xai.records import ledger
 from lightning_xai.records.columns import group_codes, positions_in
 from lightning_xai.records.names import check_count
-from lightning_xai.records.report import ALARM, Report, Sheet, Table, Tile
+from lightning_xai.records.report import ALARM, Report, Sheet, Table, Thumbnail
 from lightning_xai.render.pictures import outlined, picture
 from lightning_xai.stats.intervals import rate
 
@@ -80,7 +80,7 @@ class ShortcutScan(Prober):
         return not current.has_pictures and current.recorder.masker is not None
 
     def measure(self, batch: Batch, current: Pass) -> Mapping[str, Any]:
-        current.keeper(
+        current.reservoir(
             f"{self.name}/samples", _REHEARSED if current.rehearsal else self.count, stratified=True
         ).offer(batch)
         return super().measure(batch, current)
@@ -177,11 +177,11 @@ class ShortcutScan(Prober):
             sample, donor = scan.samples[row], scan.samples[scan.paster.donors[row]]
             pasted = torch.where(inside, donor.inputs, sample.inputs)
             own, given, both = (picture(x, current.space) for x in (sample.inputs, donor.inputs, pasted))
-            tiles = [
-                said(current, own, sample.label, sample.prediction),
-                Tile(outlined(given, [inside]), [f"is {current.class_name(donor.label)}"]),
-                said(current, outlined(both, [inside]), sample.label, donor.label),
+            thumbnails = [
+                prediction_thumbnail(current, own, sample.label, sample.prediction),
+                Thumbnail(outlined(given, [inside]), [f"is {current.class_name(donor.label)}"]),
+                prediction_thumbnail(current, outlined(both, [inside]), sample.label, donor.label),
             ]
-            rows.append([Tile(None, identity_lines(current, sample)), *tiles])
+            rows.append([Thumbnail(None, identity_lines(current, sample)), *thumbnails])
         note = "Random samples that followed their donor. Is the outlined part the object?"
         return Sheet(f"What decides, epoch {current.epoch}", note, rows, ["", "sample", "donor", "pasted"])

@@ -85,22 +85,22 @@ class SliceFinder(Observer):
     def listen(self, current: Pass) -> AbstractContextManager[Any]:
         if self.name not in current.notes:
             return nullcontext()
-        layer, heard = current.notes[self.name]
-        heard.clear()
+        layer, captured = current.notes[self.name]
+        captured.clear()
         return layer.register_forward_pre_hook(
-            lambda module, args: heard.extend(sketch(x.detach()) for x in args[:1] if x.ndim > 1)
+            lambda module, args: captured.extend(sketch(x.detach()) for x in args[:1] if x.ndim > 1)
         )
 
     def measure(self, batch: Batch, current: Pass) -> Mapping[str, Any]:
-        current.keeper(f"{self.name}/errors", _KEPT_ERRORS).offer(batch, batch.wrong)
+        current.reservoir(f"{self.name}/errors", _KEPT_ERRORS).offer(batch, batch.wrong)
         padding = getattr(getattr(current.recorder.masker, "tokenizer", None), "pad_token_id", None)
         columns = input_properties(batch.inputs, current.space, padding)
         if self.name in current.notes:
-            layer, heard = current.notes[self.name]
+            layer, captured = current.notes[self.name]
             width = min(layer.in_features, SKETCH_WIDTH)
-            whole = len(heard) == 1 and len(heard[0]) == batch.size and heard[0].shape[1] == width
+            whole = len(captured) == 1 and len(captured[0]) == batch.size and captured[0].shape[1] == width
             blank = torch.zeros(len(batch.ids), width)
-            embedding: Tensor = heard[0][batch.rows] if whole else blank
+            embedding: Tensor = captured[0][batch.rows] if whole else blank
             columns["embedding"] = embedding
         return columns
 

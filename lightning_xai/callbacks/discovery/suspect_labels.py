@@ -47,7 +47,9 @@ class SuspectLabels(Observer):
         return ["confidently_wrong_rate", "forgotten_rate"]
 
     def measure(self, batch: Batch, current: Pass) -> Mapping[str, Any]:
-        current.keeper(f"{self.name}/worst", 4 * GALLERY_SIZE).offer(batch, batch.wrong, -batch.results.loss)
+        current.reservoir(f"{self.name}/worst", 4 * GALLERY_SIZE).offer(
+            batch, batch.wrong, -batch.results.loss
+        )
         return {}
 
     def _before(self, current: Pass) -> pa.Table | None:

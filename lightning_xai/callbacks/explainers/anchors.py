@@ -11,7 +11,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 
 from lightning_xai.callbacks.explainers.history import mean_of_defined
-from lightning_xai.callbacks.probing import SHOWN_CARDS, Prober, Samples, card_title
+from lightning_xai.callbacks.probing import SHOWN_CARDS, Prober, Scope, card_title
 from lightning_xai.engine.passes import Pass
 from lightning_xai.engine.samples import Sample
 from lightning_xai.functional.anchors.anchor import Anchor, anchors, check_options
@@ -63,7 +63,7 @@ class Anchors(Prober):
         beam: int | None = None,
         budget: int | None = None,
         max_length: int | None = None,
-        samples: Samples = "probes",
+        samples: Scope = "probes",
         seed: int | None = None,
         batch_size: int | None = None,
         every_n_epochs: int = 1,
@@ -167,8 +167,8 @@ class Anchors(Prober):
         ):
             row |= {"drift": math.nan, "gained": "", "lost": ""}
             if key in before:
-                (old, was), (new, said) = before[key], now[key]
-                flips.append(was != said)
+                (old, was), (new, predicted) = before[key], now[key]
+                flips.append(was != predicted)
                 if old is not None and new is not None:
                     gained, lost = set(new) - set(old), set(old) - set(new)
                     row["drift"] = len(gained | lost) / max(len({*old, *new}), 1)
@@ -184,4 +184,7 @@ class Anchors(Prober):
 
 def _by_probe(arrays: Mapping[str, np.ndarray]) -> dict[tuple[str, int], tuple[list[str] | None, int]]:
     columns = (arrays[name].tolist() for name in ("ids", "labels", "conditions", "predictions"))
-    return {(key, label): (json.loads(rule), said) for key, label, rule, said in zip(*columns, strict=True)}
+    return {
+        (key, label): (json.loads(rule), predicted)
+        for key, label, rule, predicted in zip(*columns, strict=True)
+    }

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from lightning_xai.callbacks.explainers.filmstrips import MOST_FRAMES, MOST_ROWS, filmstrip
 from lightning_xai.callbacks.explainers.history import MEASURES, Explained, Frame, compare, mean_of_defined
-from lightning_xai.callbacks.probing import SHOWN_CARDS, Prober, Samples, card_title, labels_and_regions
+from lightning_xai.callbacks.probing import SHOWN_CARDS, Prober, Scope, card_title, labels_and_regions
 from lightning_xai.callbacks.recorder import recorder_of
 from lightning_xai.engine.passes import Pass
 from lightning_xai.engine.samples import Sample
@@ -49,7 +49,7 @@ class Explainer(Prober):
     def __init__(
         self,
         *,
-        samples: Samples = "probes",
+        samples: Scope = "probes",
         target: int | None = None,
         pinned: int = 0,
         every_n_epochs: int = 1,

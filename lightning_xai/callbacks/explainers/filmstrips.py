@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from lightning_xai.callbacks.explainers.history import Frame
-from lightning_xai.callbacks.galleries import identity_lines, said
+from lightning_xai.callbacks.galleries import identity_lines, prediction_thumbnail
 from lightning_xai.engine.passes import Pass
 from lightning_xai.engine.samples import Sample
 from lightning_xai.functional.drift import is_empty
-from lightning_xai.records.report import Sheet, Tile
+from lightning_xai.records.report import Sheet, Thumbnail
 from lightning_xai.render.heat import overlay
 from lightning_xai.render.pictures import outlined, picture
 
@@ -30,19 +30,19 @@ def filmstrip(
         base = picture(probe.inputs, current.space)
         moved = [] if drifts is None else [f"drift {drifts[str(probe.id)]:.3f}"]
         row = [
-            Tile(None, [*identity_lines(current, probe), *moved]),
-            Tile(outlined(base, probe.regions.values())),
+            Thumbnail(None, [*identity_lines(current, probe), *moved]),
+            Thumbnail(outlined(base, probe.regions.values())),
         ]
         for frame in frames:
             found = frame.find(str(probe.id), probe.label)
             if found is None:
-                row.append(Tile(None, ["not a probe"]))
+                row.append(Thumbnail(None, ["not a probe"]))
                 continue
-            tile = said(
+            thumbnail = prediction_thumbnail(
                 current, overlay(base, found.values, signed), found.label, found.prediction, found.score
             )
             empty = bool(is_empty(found.values[None]))
-            row.append(replace(tile, badge=f"{tile.badge} empty") if empty else tile)
+            row.append(replace(thumbnail, badge=f"{thumbnail.badge} empty") if empty else thumbnail)
         rows.append(row)
     if regions := current.recorder.reader.regions:
         note += f" Outlined: {', '.join(regions)}."

@@ -28,7 +28,7 @@ class _Head:
     layer: nn.Module
     before: list[nn.Module]
     shape: tuple[int, ...]
-    heard: list[Any] = field(default_factory=list)
+    captured: list[Any] = field(default_factory=list)
 
 
 class GradCAM(Explainer):
@@ -86,10 +86,10 @@ class GradCAM(Explainer):
     def listen(self, current: Pass) -> AbstractContextManager[Any]:
         if not (head := current.notes.get(f"{self.name}/head")):
             return nullcontext()
-        head.heard.clear()
+        head.captured.clear()
 
         def keep(module: nn.Module, args: Any, output: Any) -> None:
-            head.heard.append(output.detach().clone() if isinstance(output, Tensor) else ())
+            head.captured.append(output.detach().clone() if isinstance(output, Tensor) else ())
 
         return hooked({head.layer: keep})
 
@@ -100,10 +100,10 @@ class GradCAM(Explainer):
         head: _Head | None = current.notes.get(key)
         if (
             head
-            and [len(heard) for heard in head.heard] == [len(batch.ids)]
+            and [len(captured) for captured in head.captured] == [len(batch.ids)]
             and head.shape == batch.inputs.shape[1:]
         ):
-            model = head_of(batch.model, head.layer, head.before, head.heard.pop())
+            model = head_of(batch.model, head.layer, head.before, head.captured.pop())
             with suppress(Exception):  # without its early layers, a model can fail in any way
                 result, figures = self._run(model, batch.inputs, batch.labels, batch.regions, current)
                 if current.listener.agree(result.logits, batch.logits):

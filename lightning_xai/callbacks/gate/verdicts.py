@@ -8,7 +8,7 @@ import pyarrow as pa
 from lightning.pytorch import Trainer
 
 from lightning_xai.engine.publishing import show
-from lightning_xai.records.report import Report, Table, Tile
+from lightning_xai.records.report import Report, Table, Thumbnail
 from lightning_xai.records.run import json_number, write_json
 from lightning_xai.render.writers import Pages
 
@@ -77,7 +77,9 @@ def show_verdicts(trainer: Trainer, folder: str, verdicts: Sequence[Verdict], st
     caption = f"{rows['verdict'].count('passed')} of {len(ordered)} gates passed."
     pages.add(Report(tables={f"gate/{stage}/verdict": Table(caption, pa.table(rows))}))
     lines = [
-        Tile(None, [f"{'Passed' if v.passed else 'FAILED'}: {v.reason}"], "right" if v.passed else "wrong")
+        Thumbnail(
+            None, [f"{'Passed' if v.passed else 'FAILED'}: {v.reason}"], "right" if v.passed else "wrong"
+        )
         for v in ordered
     ]
     pages.add_overview(f"{stage}/gates", caption, lines)

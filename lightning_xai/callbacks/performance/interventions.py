@@ -10,24 +10,24 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 
 from lightning_xai.callbacks.base import Observer
-from lightning_xai.callbacks.galleries import identity_lines, said
+from lightning_xai.callbacks.galleries import identity_lines, prediction_thumbnail
 from lightning_xai.callbacks.references import Reference, ReferenceSource
 from lightning_xai.engine.passes import Pass
 from lightning_xai.engine.samples import Batch
 from lightning_xai.functional.perturbation.interventions import (
+    Answers,
     Effect,
-    Outcome,
     check_conditions,
     check_pixels,
 )
-from lightning_xai.functional.perturbation.perturbing import Condition, Samples, perturb
+from lightning_xai.functional.perturbation.perturbing import Condition, ConditionBatch, perturb
 from lightning_xai.model.batching import choose_batch_size, chunks, logits_in_batches
 from lightning_xai.model.outputs import predict
 from lightning_xai.model.speedups.tuning import tuned
 from lightning_xai.records import ledger
 from lightning_xai.records.columns import group_codes
 from lightning_xai.records.names import escape
-from lightning_xai.records.report import Matrix, Report, Sheet, Table, Tile
+from lightning_xai.records.report import Matrix, Report, Sheet, Table, Thumbnail
 from lightning_xai.records.run import evenly_spaced, load_pass
 from lightning_xai.render.pictures import picture
 from lightning_xai.stats.intervals import rate
@@ -92,9 +92,9 @@ class Interventions(Observer):
         if not isinstance(batch.inputs, Tensor):
             raise TypeError("Interventions needs the inputs as a tensor. Point Recorder(inputs=...) at one.")
         check_pixels(batch.inputs, current.space)
-        samples = Samples(batch.inputs, batch.labels, batch.ids, batch.attributes, batch.regions)
+        samples = ConditionBatch(batch.inputs, batch.labels, batch.ids, batch.attributes, batch.regions)
         size = choose_batch_size(batch.inputs, self.batch_size)
-        columns: dict[str, Any] = {"score": Outcome.of(batch.logits, batch.labels).scores}
+        columns: dict[str, Any] = {"score": Answers.of(batch.logits, batch.labels).scores}
 
         def ask_references(inputs: Tensor, prefix: str) -> None:
             for key, reference in self._references.items():
@@ -103,16 +103,16 @@ class Interventions(Observer):
                         reference.logits(inputs, batch, current)
                     )
 
-        keeper = current.keeper(f"{self.name}/examples", _EXAMPLES, stratified=True)
+        reservoir = current.reservoir(f"{self.name}/examples", _EXAMPLES, stratified=True)
         pictures: dict[int, dict[str, Any]] = {}
         # Which rows may be shown is settled first, so that only those outlive their condition's turn.
-        keeper.offer(batch, notes=lambda row: pictures.setdefault(row, {}))
+        reservoir.offer(batch, notes=lambda row: pictures.setdefault(row, {}))
         ask_references(batch.inputs, "")
         for name, condition in self.conditions.items():
             with batch.model.observed():
                 changed = perturb(name, condition, samples, current.space, current.recorder.seed)
                 model = tuned(batch.model, changed, len(changed))
-                after = Outcome.of(logits_in_batches(model, changed, size), batch.labels)
+                after = Answers.of(logits_in_batches(model, changed, size), batch.labels)
             columns |= {
                 f"{escape(name)}/prediction": after.predictions,
                 f"{escape(name)}/score": after.scores,
@@ -132,7 +132,7 @@ class Interventions(Observer):
         rows, report, lines = current.ledger, Report(), []
         labels, groups = ledger.values(rows, "label"), group_codes(ledger.groups(rows), len(rows))
         outcomes = {
-            name: Outcome(self._column(rows, name, "prediction"), self._column(rows, name, "score"))
+            name: Answers(self._column(rows, name, "prediction"), self._column(rows, name, "score"))
             for name in (None, *self.conditions)
         }
         for name in self.conditions:
@@ -201,10 +201,11 @@ class Interventions(Observer):
             rows = []
             for sample in current.kept(f"{self.name}/examples"):
                 views = [(sample.inputs, sample.prediction), *(sample.notes[name] for name in names[part])]
-                tiles = [
-                    said(current, picture(x, current.space, sample.inputs), sample.label, p) for x, p in views
+                thumbnails = [
+                    prediction_thumbnail(current, picture(x, current.space, sample.inputs), sample.label, p)
+                    for x, p in views
                 ]
-                rows.append([Tile(None, identity_lines(current, sample)), *tiles])
+                rows.append([Thumbnail(None, identity_lines(current, sample)), *thumbnails])
             name = f"examples_{number + 1}" if number else "examples"
             report.figures[name] = report.evidence[name] = Sheet(
                 f"Before and after, epoch {current.epoch}",

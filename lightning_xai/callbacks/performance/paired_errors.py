@@ -131,8 +131,8 @@ class PairedErrors(Observer):
             return {}
         cells = 2 * batch.wrong + was_wrong
         for name in _GALLERIES:
-            keeper = current.keeper(f"{self.name}/{name}", GALLERY_SIZE)
-            keeper.offer(batch, cells == CELLS.index(name), -batch.results.confidence)
+            reservoir = current.reservoir(f"{self.name}/{name}", GALLERY_SIZE)
+            reservoir.offer(batch, cells == CELLS.index(name), -batch.results.confidence)
         return columns
 
     def report(self, current: Pass) -> Report:

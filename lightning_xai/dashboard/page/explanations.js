@@ -7,7 +7,7 @@ function Probe({ probe, opacity, run }) {
     ${probe.map && html`<span class="layers"><img src=${source(probe.picture)} alt="" /><img class="map" src=${source(probe.map)} alt="" style=${{ opacity }} /></span>`}
     <figcaption>
       ${run && html`<span class="note run" title=${run}>${run}</span>`}
-      <${Said} right=${probe.label === probe.prediction} prediction=${probe.prediction} />
+      <${Prediction} right=${probe.label === probe.prediction} prediction=${probe.prediction} />
       <span class="note">${probe.empty ? "empty map" : probe.drift != null && `drift ${fixed(probe.drift)}`}</span>
     </figcaption>
     ${probe.card && !probe.map && html`<${Card} card=${probe.card} />`}

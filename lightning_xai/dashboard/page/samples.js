@@ -1,5 +1,5 @@
 // Samples: as a paged gallery, as a stored sheet, and as a card.
-const Said = ({ right, prediction, confidence, prefix }) =>
+const Prediction = ({ right, prediction, confidence, prefix }) =>
   html`<span class=${right ? "right" : "wrong"}>${prefix}→ ${prediction}${confidence != null && html` <small>${fixed(confidence, 2)}</small>`}</span>`;
 
 function Gallery({ question, prefixes = [] }) {
@@ -14,7 +14,7 @@ function Gallery({ question, prefixes = [] }) {
         ${sample.text && html`<blockquote>${sample.text}</blockquote>`}
         <figcaption>
           <span class="note">id ${sample.id}</span><span>is ${sample.label}</span>
-          ${sample.said.map((said, index) => html`<${Said} ...${said} prefix=${prefixes[index]} />`)}
+          ${sample.predictions.map((one, index) => html`<${Prediction} ...${one} prefix=${prefixes[index]} />`)}
         </figcaption>
       </figure>`)}
     </div>

@@ -22,7 +22,7 @@ from lightning_xai.records.report import Card
 from lightning_xai.render.html import to_html
 from lightning_xai.render.parts import anchor_card
 
-Outcome = Literal["found", "no condition needed", "no anchor found"]
+AnchorStatus = Literal["found", "no condition needed", "no anchor found"]
 _EXAMPLES, _LEAST_BUDGET, _ROWS_TOGETHER = 5, 10, 64
 _OWN_QUERIES = 3  # the sample itself, and two more to learn whether the model returns probabilities
 
@@ -46,7 +46,7 @@ class Anchor:
         queries: How many inputs the model was asked about.
     """
 
-    outcome: Outcome
+    outcome: AnchorStatus
     conditions: tuple[str, ...]
     parts: tuple[int, ...]
     prediction: int

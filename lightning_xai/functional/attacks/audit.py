@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_xai.functional.attacks.base import Audit, Norm, Target, as_attacked
+from lightning_xai.functional.attacks.base import AttackedBatch, Audit, Norm, as_attacked
 from lightning_xai.functional.explanation import Classes
 from lightning_xai.model.classifier import Model
 from lightning_xai.model.pixels import Bounds, Normalize, PixelSpace
@@ -17,36 +17,36 @@ _SCALES = (1 / 8, 1, 1 / 64)  # of epsilon; half precision needs the second, and
 _TOLERANCE, _BISECTIONS = 10, 8
 
 
-def check_gradients(target: Target, rows: Tensor, epsilon: float, queries: int, seed: int) -> Audit:
+def check_gradients(batch: AttackedBatch, rows: Tensor, epsilon: float, queries: int, seed: int) -> Audit:
     """Audit some samples of a batch under attack. An honest gradient costs one forward pass."""
     for scale in _SCALES:
         if len(rows):
-            rows = rows[~_holds(target, rows, scale * epsilon)]
-    misleading = torch.isin(target.everyone, rows)
-    broken = _search(target, rows, epsilon, queries, seed) if len(rows) and queries else rows[:0]
-    return Audit(misleading, torch.isin(target.everyone, broken))
+            rows = rows[~_holds(batch, rows, scale * epsilon)]
+    misleading = torch.isin(batch.everyone, rows)
+    broken = _search(batch, rows, epsilon, queries, seed) if len(rows) and queries else rows[:0]
+    return Audit(misleading, torch.isin(batch.everyone, broken))
 
 
-def _holds(target: Target, rows: Tensor, step: float) -> Tensor:
-    found = target.ask(rows, lambda part: target.one_step(rows[part], step))[1] - target.loss[rows]
-    promised = step * target.slope[rows]
+def _holds(batch: AttackedBatch, rows: Tensor, step: float) -> Tensor:
+    found = batch.ask(rows, lambda part: batch.one_step(rows[part], step))[1] - batch.loss[rows]
+    promised = step * batch.slope[rows]
     blocked = (promised == 0) & (found.abs() < 1e-4)  # the bounds leave it nowhere to go
     return blocked | ((found > promised / _TOLERANCE) & (found < promised * _TOLERANCE))
 
 
-def _search(target: Target, rows: Tensor, epsilon: float, queries: int, seed: int) -> Tensor:
+def _search(batch: AttackedBatch, rows: Tensor, epsilon: float, queries: int, seed: int) -> Tensor:
     """From random signs, keep each flip of a block of them that raises the loss. Return who broke."""
-    generator, size = np.random.default_rng(seed), target.inputs[0].numel()
-    signs = target.inputs.new_tensor(generator.choice([-1, 1], size)).repeat(len(rows), 1)
-    best, broken = torch.full_like(target.loss[rows], -torch.inf), []
+    generator, size = np.random.default_rng(seed), batch.inputs[0].numel()
+    signs = batch.inputs.new_tensor(generator.choice([-1, 1], size)).repeat(len(rows), 1)
+    best, broken = torch.full_like(batch.loss[rows], -torch.inf), []
     for query in range(queries):
         length = max(size >> (1 + 6 * query // queries), 1)
         start, trial = int(generator.integers(size - length + 1)), signs.clone()
         trial[:, start : start + length] *= -1
-        changed = target.move(rows, epsilon * trial.view(-1, *target.inputs.shape[1:]), epsilon)
-        said, loss = target.ask(rows, changed.__getitem__)
+        changed = batch.move(rows, epsilon * trial.view(-1, *batch.inputs.shape[1:]), epsilon)
+        predicted, loss = batch.ask(rows, changed.__getitem__)
         signs, best = torch.where((loss > best)[:, None], trial, signs), torch.maximum(loss, best)
-        held = said == target.labels[rows]
+        held = predicted == batch.labels[rows]
         broken.append(rows[~held])
         rows, signs, best = rows[held], signs[held], best[held]
         if not len(rows):
@@ -54,7 +54,7 @@ def _search(target: Target, rows: Tensor, epsilon: float, queries: int, seed: in
     return torch.cat(broken)
 
 
-def auditor(queries: int | None, seed: int) -> Callable[[Target, Tensor, float], Audit] | None:
+def auditor(queries: int | None, seed: int) -> Callable[[AttackedBatch, Tensor, float], Audit] | None:
     """Return the audit that `audit_queries` asks for."""
     if queries is None:
         return None
@@ -79,8 +79,8 @@ def smallest_epsilon(
     """
     space, classifier = PixelSpace.of(normalize, bounds), as_attacked(model, inputs)
     with classifier.observed():
-        target = Target(classifier, inputs, labels, (0.0,), space, norm, batch_size)
-        pixels = space.to_pixels(target.inputs).flatten(1)
+        batch = AttackedBatch(classifier, inputs, labels, (0.0,), space, norm, batch_size)
+        pixels = space.to_pixels(batch.inputs).flatten(1)
         span = (
             pixels.amax(1) - pixels.amin(1)
             if bounds is None or np.isinf(bounds).any()
@@ -90,7 +90,7 @@ def smallest_epsilon(
         low, found = high * 1e-4, torch.full_like(high, torch.inf)
         for turn in range(_BISECTIONS + 1):
             step = (low * high).sqrt() if turn < _BISECTIONS else high
-            changed = target.one_step(target.everyone, step.view(-1, *[1] * (target.inputs.ndim - 1)))
-            wrong = target.ask(target.everyone, changed.__getitem__)[0] != target.labels
+            changed = batch.one_step(batch.everyone, step.view(-1, *[1] * (batch.inputs.ndim - 1)))
+            wrong = batch.ask(batch.everyone, changed.__getitem__)[0] != batch.labels
             low, high, found = low.where(wrong, step), step.where(wrong, high), step.where(wrong, found)
-        return found.masked_fill(target.clean != target.labels, 0)
+        return found.masked_fill(batch.clean != batch.labels, 0)

@@ -91,7 +91,7 @@ def check_epsilons(
     return tuple(map(float, array))
 
 
-class Target:
+class AttackedBatch:
     """A batch under attack. Build and use it inside the model's `observed()`.
 
     Attributes:
@@ -125,7 +125,7 @@ class Target:
         self._model = tuned(model, self.inputs, len(batch) * (2 + len(budgets)))
         self._size = choose_batch_size(batch, batch_size)
         self.everyone = torch.arange(len(batch), device=batch.device)
-        self.clean, self.direction, self.loss, self.slope = self.climb(self.everyone, self.inputs)
+        self.clean, self.direction, self.loss, self.slope = self.ascent(self.everyone, self.inputs)
 
     def _loss(self, rows: Tensor, logits: Tensor) -> Tensor:
         check_classes(labels := self.labels[rows], count_classes(logits), "labels")
@@ -138,7 +138,7 @@ class Target:
         )
         return predict(logits := torch.cat(parts)), self._loss(rows, logits)
 
-    def climb(self, rows: Tensor, inputs: Tensor) -> list[Tensor]:
+    def ascent(self, rows: Tensor, inputs: Tensor) -> list[Tensor]:
         """Return the predictions, directions, losses and slopes at changed inputs of some samples."""
 
         def work(part: slice) -> tuple[Tensor, ...]:
@@ -186,7 +186,7 @@ class Target:
         self,
         predictions: Tensor,
         adversarial: Callable[[slice | Sequence[int]], Tensor],
-        audit: Callable[["Target", Tensor, float], Audit] | None,
+        audit: Callable[["AttackedBatch", Tensor, float], Audit] | None,
     ) -> Attack:
         """Return the result, from the (epsilons, N) predictions on the adversarial inputs."""
         lost, right = ~self.direction.flatten(1).any(1), self.clean == self.labels

@@ -11,7 +11,7 @@ from lightning_xai.functional.attacks.audit import auditor
 from lightning_xai.functional.attacks.base import (
     DEFAULT_EPSILONS,
     Attack,
-    Target,
+    AttackedBatch,
     as_attacked,
     check_epsilons,
 )
@@ -60,13 +60,13 @@ def fgsm(
     space = PixelSpace.of(normalize, bounds)
     budgets, classifier = check_epsilons(epsilons, space), as_attacked(model, inputs)
     with classifier.observed():
-        target = Target(classifier, inputs, labels, budgets, space, "inf", batch_size)
+        batch = AttackedBatch(classifier, inputs, labels, budgets, space, "inf", batch_size)
         after = [
-            target.ask(target.everyone, partial(target.one_step, epsilon=e))[0] if e else target.clean
+            batch.ask(batch.everyone, partial(batch.one_step, epsilon=e))[0] if e else batch.clean
             for e in budgets
         ]
-        return target.verdict(
+        return batch.verdict(
             torch.stack(after),
-            lambda rows: torch.stack([target.one_step(rows, e) for e in budgets]),
+            lambda rows: torch.stack([batch.one_step(rows, e) for e in budgets]),
             auditor(audit_queries, seed),
         )

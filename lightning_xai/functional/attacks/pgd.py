@@ -10,8 +10,8 @@ from lightning_xai.functional.attacks.audit import auditor
 from lightning_xai.functional.attacks.base import (
     DEFAULT_EPSILONS,
     Attack,
+    AttackedBatch,
     Norm,
-    Target,
     as_attacked,
     check_epsilons,
 )
@@ -80,37 +80,37 @@ def pgd(
     space = PixelSpace.of(normalize, bounds)
     budgets, classifier = check_epsilons(epsilons, space, norm), as_attacked(model, inputs)
     with classifier.observed():
-        target = Target(classifier, inputs, labels, budgets, space, norm, batch_size)
-        starts = _starts(target.inputs[0], norm, restarts, seed) if random_start else [0 * target.inputs[0]]
-        worst, said, found = target.inputs.clone(), target.clean.clone(), {}
+        batch = AttackedBatch(classifier, inputs, labels, budgets, space, norm, batch_size)
+        starts = _starts(batch.inputs[0], norm, restarts, seed) if random_start else [0 * batch.inputs[0]]
+        worst, predicted, found = batch.inputs.clone(), batch.clean.clone(), {}
 
         def note(rows: Tensor, changed: Tensor, predictions: Tensor) -> Tensor:
-            worst[rows], said[rows] = changed, predictions
-            return predictions == target.labels[rows]
+            worst[rows], predicted[rows] = changed, predictions
+            return predictions == batch.labels[rows]
 
         def standing() -> Sequence[Tensor]:
-            rows = target.everyone[said == target.labels]
+            rows = batch.everyone[predicted == batch.labels]
             return rows.split(max(_VALUES_AT_ONCE // worst[0].numel(), 1)) if len(rows) else ()
 
         def judge(rows: Tensor, changed: Tensor) -> None:
-            note(rows, changed, target.ask(rows, changed.__getitem__)[0])
+            note(rows, changed, batch.ask(rows, changed.__getitem__)[0])
 
         for epsilon in sorted(set(budgets)):
             for rows in standing() if epsilon else ():
-                judge(rows, target.one_step(rows, epsilon))
+                judge(rows, batch.one_step(rows, epsilon))
             for rows, start in ((rows, start) for start in starts if epsilon for rows in standing()):
-                changed = target.move(rows, (epsilon * start).expand(len(rows), *start.shape), epsilon)
+                changed = batch.move(rows, (epsilon * start).expand(len(rows), *start.shape), epsilon)
                 for _ in range(steps):
-                    predictions, direction, _, _ = target.climb(rows, changed)
+                    predictions, direction, _, _ = batch.ascent(rows, changed)
                     held = note(rows, changed, predictions)
                     if not len(rows := rows[held]):
                         break
                     step = direction[held].to(changed.dtype) * (step_size or 2.5 * epsilon / steps)
-                    changed = target.move(rows, target.change(rows, changed[held]) + step, epsilon)
+                    changed = batch.move(rows, batch.change(rows, changed[held]) + step, epsilon)
                 else:
                     judge(rows, changed)
-            found[epsilon] = worst.clone(), said.clone()
-        return target.verdict(
+            found[epsilon] = worst.clone(), predicted.clone()
+        return batch.verdict(
             torch.stack([found[epsilon][1] for epsilon in budgets]),
             lambda rows: torch.stack([found[epsilon][0][rows] for epsilon in budgets]),
             auditor(audit_queries, seed),

@@ -104,13 +104,13 @@ class WindowPaster:
             return to_numpy(
                 replacer.masks(donors, int(owners.max()) + 1, lambda sample, index: owners != index[:, None])
             )
-        said = replacer.windows(donors, Windows.over(inputs, *self._layout))
+        predicted = replacer.windows(donors, Windows.over(inputs, *self._layout))
         if self._peaks:
             moved = logits_in_batches(
                 model, self.at_peaks(model, inputs, donors), choose_batch_size(inputs, batch_size)
             )
-            said = torch.column_stack([said, predict(moved)])
-        return to_numpy(said)
+            predicted = torch.column_stack([predicted, predict(moved)])
+        return to_numpy(predicted)
 
     def at_peaks(self, model: Classifier, inputs: Tensor, donors: Tensor) -> Tensor:
         """Return images with the most salient window of each replaced by its donor's most salient one."""
@@ -150,14 +150,14 @@ class WordPaster:
 
     def predictions(self, model: Classifier, rows: np.ndarray, batch_size: int | None) -> np.ndarray:
         """Return the (rows, candidates) predictions; -1 for a text that has no word to give up."""
-        said = np.full((len(rows), len(self._words)), -1)
+        predicted = np.full((len(rows), len(self._words)), -1)
         for place, row in enumerate(rows.tolist()):
             if len(parts := self._parts[row]) and self._words:
                 masks = np.arange(len(parts)) != np.random.default_rng([self._seed, row]).integers(
                     len(parts), size=(len(self._words), 1)
                 )
                 neighbours = np.column_stack([masks, np.arange(len(masks))])
-                said[place] = parts.replacing(self._words).score(
+                predicted[place] = parts.replacing(self._words).score(
                     model.rows([place]), neighbours, Classifier.predictions, batch_size
                 )
-        return said
+        return predicted

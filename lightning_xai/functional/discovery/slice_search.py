@@ -13,7 +13,7 @@ from lightning_xai.stats.bins import bin_edges, edge_text
 _QUANTILES, _EDGE_ROWS = 20, 20_000
 _MOST_CATEGORIES, _MOST_WHOLE_CATEGORIES = 5000, 20
 _BEAM = 16
-Condition = tuple[int, int, int]  # the attribute, and the lowest and the highest code
+CodeRange = tuple[int, int, int]  # the attribute, and the lowest and the highest code
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Attribute:
         return Attribute(codes.astype(np.int16), {(span[0], span[1]): text for span, text in spans.items()})
 
 
-def meets(attributes: list[Attribute], rule: tuple[Condition, ...]) -> np.ndarray:
+def meets(attributes: list[Attribute], rule: tuple[CodeRange, ...]) -> np.ndarray:
     """Tell which rows meet all conditions."""
     flags = [
         (attributes[index].codes >= low) & (attributes[index].codes <= high) for index, low, high in rule
@@ -71,14 +71,14 @@ def _evidence(errors: np.ndarray, counts: np.ndarray, all_errors: int, total: in
 
 def best_rule(
     attributes: list[Attribute], wrong: np.ndarray, rows: np.ndarray, max_conditions: int, min_count: int
-) -> tuple[Condition, ...] | None:
+) -> tuple[CodeRange, ...] | None:
     """Return the rule with the most evidence among some rows. Each condition has a price."""
     keys = [2 * attribute.codes[rows] + wrong[rows] for attribute in attributes]
     spans = [np.array(list(attribute.spans)).T for attribute in attributes]
     conditions = [(index, *span) for index, one in enumerate(attributes) for span in one.spans]
     price, totals = np.log(len(conditions)), (int(wrong[rows].sum()), len(rows))
-    beam: list[tuple[tuple[Condition, ...], Any]] = [((), slice(None))]
-    best: tuple[float, tuple[Condition, ...] | None] = (0.0, None)
+    beam: list[tuple[tuple[CodeRange, ...], Any]] = [((), slice(None))]
+    best: tuple[float, tuple[CodeRange, ...] | None] = (0.0, None)
     for length in range(1, max_conditions + 1):
         scored = {}
         for rule, members in beam:

@@ -44,7 +44,7 @@ class Incremental:
         found = in_batches(lambda rows: read(self.logits(model, image, fill, rows, tape)), count, even)
         return torch.cat(found)[np.argsort(self._order)]
 
-    def pays(
+    def is_faster(
         self, model: Classifier, image: Tensor, fill: Tensor, plain: Callable[[Tensor], Tensor], size: int
     ) -> bool:
         """Try some windows both ways. `plain` gives the logits of windows by their indices."""
@@ -85,5 +85,5 @@ def incremental(
     size = choose_batch_size(inputs, batch_size)
     way = Incremental(windows, batch_size or size * _BATCHES_IN_ONE)
     if (key := ("incremental", inputs.shape[1:], windows.size)) not in model.memo:
-        model.memo[key] = way.pays(model.rows(slice(1)), inputs[:1], fill[:1], plain, size)
+        model.memo[key] = way.is_faster(model.rows(slice(1)), inputs[:1], fill[:1], plain, size)
     return way if model.memo[key] else None

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_xai.functional.explanation import Classes
-from lightning_xai.functional.perturbation.perturbing import Condition, Samples, perturb, requests
+from lightning_xai.functional.perturbation.perturbing import Condition, ConditionBatch, perturb, requests
 from lightning_xai.maskers.regions import Region, region_mask
 from lightning_xai.model.batching import choose_batch_size, chunks, logits_in_batches
 from lightning_xai.model.classifier import Classifier, Model
@@ -29,18 +29,18 @@ from lightning_xai.records.pairing import PairedTable, paired_errors
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Answers:
     """Each sample's prediction, and the probability that the model gave to its true class."""
 
     predictions: np.ndarray
     scores: np.ndarray
 
     @staticmethod
-    def of(logits: Tensor, labels: Tensor) -> "Outcome":
+    def of(logits: Tensor, labels: Tensor) -> "Answers":
         """Read it from logits."""
         check_classes(labels, count_classes(logits), "labels")
         scores = target_score(logits, labels.to(logits.device), "probability")
-        return Outcome(to_numpy(predict(logits)), to_numpy(scores.float()))
+        return Answers(to_numpy(predict(logits)), to_numpy(scores.float()))
 
 
 @dataclass(frozen=True)
@@ -61,10 +61,10 @@ class Effect:
     flip_rate: float
     score_change: float
     paired: PairedTable
-    after: Outcome = field(repr=False)
+    after: Answers = field(repr=False)
 
     @staticmethod
-    def between(before: Outcome, after: Outcome, labels: np.ndarray, groups: Any = None) -> "Effect":
+    def between(before: Answers, after: Answers, labels: np.ndarray, groups: Any = None) -> "Effect":
         """Compare the outcomes on the same samples."""
         paired = paired_errors(before.predictions == labels, after.predictions == labels, groups=groups)
         return Effect(
@@ -153,7 +153,7 @@ def interventions(
         size = choose_batch_size(batch, batch_size)
         classifier = tuned(classifier, batch, len(batch) * (1 + len(conditions)))
         parts = [
-            Samples(
+            ConditionBatch(
                 batch[rows],
                 truth[rows],
                 names[rows],
@@ -162,9 +162,9 @@ def interventions(
             )
             for rows in chunks(len(batch), size)
         ]
-        before = Outcome.of(logits_in_batches(classifier, batch, size), truth)
+        before = Answers.of(logits_in_batches(classifier, batch, size), truth)
         effects = {}
         for name, condition in conditions.items():
             logits = torch.cat([classifier(perturb(name, condition, part, space, seed)) for part in parts])
-            effects[name] = Effect.between(before, Outcome.of(logits, truth), truth.numpy(), groups)
+            effects[name] = Effect.between(before, Answers.of(logits, truth), truth.numpy(), groups)
         return effects

@@ -19,7 +19,7 @@ _OFFERED = ("labels", "attributes", "regions", "ids", "bounds")
 
 
 @dataclass(frozen=True)
-class Samples:
+class ConditionBatch:
     """A batch, with all that a condition may ask for."""
 
     inputs: Tensor
@@ -50,7 +50,7 @@ def requests(name: str, condition: Condition) -> list[str]:
     return [parameter.name for parameter in further if parameter.name in _OFFERED]
 
 
-def perturb(name: str, condition: Condition, samples: Samples, space: PixelSpace, seed: int) -> Tensor:
+def perturb(name: str, condition: Condition, samples: ConditionBatch, space: PixelSpace, seed: int) -> Tensor:
     """Return the changed inputs. Call it inside `private_randomness`.
 
     A condition that draws random numbers is applied to each sample alone, seeded by its id, so that neither
@@ -98,7 +98,7 @@ def _is_torchvision(condition: Condition) -> bool:
     return type(condition).__module__.startswith("torchvision")
 
 
-def _answer(request: str, samples: Samples, space: PixelSpace, rows: slice) -> Any:
+def _answer(request: str, samples: ConditionBatch, space: PixelSpace, rows: slice) -> Any:
     device = samples.inputs.device
     if request == "labels":
         return samples.labels[rows].to(device, copy=True)
