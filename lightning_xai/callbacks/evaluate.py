@@ -11,17 +11,18 @@ import lightning.pytorch
 from lightning.pytorch import Callback, LightningModule
 from torch import Tensor, nn
 from torch.jit import ScriptModule
-from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader
 
 from lightning_xai.callbacks.gate.gate import Gate
 from lightning_xai.callbacks.gate.verdicts import raise_if_broken
 from lightning_xai.callbacks.recorder import Recorder
 from lightning_xai.engine.reading import named_fields
-from lightning_xai.model.classifier import Classifier
+from lightning_xai.model.compat import tree_leaves
 from lightning_xai.model.isolation import private_randomness
+from lightning_xai.model.predictor import Predictor
 from lightning_xai.model.routes import user_route
 from lightning_xai.records.report import Report
+from lightning_xai.tasks.classification.scores import class_scores
 
 
 class _Evaluated(LightningModule):
@@ -43,7 +44,7 @@ class _Evaluated(LightningModule):
             if name in self._parameter_names and value is not inputs and value is not labels
         }
         call = partial(model, **further) if forward is None else partial(user_route(forward), model)
-        return {"logits": Classifier(call, model).scores(inputs)}
+        return {"logits": class_scores(Predictor(call, model).output(inputs), len(inputs))}
 
 
 def evaluate(

@@ -14,9 +14,9 @@ from lightning_xai.engine.samples import Batch, Sample, stack_inputs
 from lightning_xai.functional.perturbation.masking import default_masker
 from lightning_xai.maskers.base import Masker
 from lightning_xai.maskers.tabular.masker import TabularMasker
-from lightning_xai.model.classifier import Classifier
 from lightning_xai.records import ledger
 from lightning_xai.records.names import check_choice
+from lightning_xai.tasks.base import TaskModel
 
 Scope = Literal["probes", "all"]
 T = TypeVar("T")
@@ -44,7 +44,7 @@ class Prober(Observer):
         return False
 
     def figures_of(
-        self, model: Classifier, inputs: Any, labels: Tensor, regions: Mapping[str, Tensor], current: Pass
+        self, model: TaskModel, inputs: Any, labels: Tensor, regions: Mapping[str, Tensor], current: Pass
     ) -> Mapping[str, Any]:
         """Return the ledger columns of a batch, for `samples="all"`."""
         raise NotImplementedError
@@ -83,7 +83,7 @@ class Prober(Observer):
         current.recorder.check_probes(current)
         if waiting := current.kept(f"{self.name}/waiting"):
 
-            def rows(model: Classifier, inputs: Any, samples: list[Sample]) -> list[dict[str, Any]]:
+            def rows(model: TaskModel, inputs: Any, samples: list[Sample]) -> list[dict[str, Any]]:
                 columns = self.figures_of(model, inputs, *labels_and_regions(samples), current)
                 return [
                     {name: values[row].item() for name, values in columns.items()}
@@ -101,7 +101,7 @@ class Prober(Observer):
                 current.ledger = current.ledger.append_column(f"{self.name}/{name}", [values])
 
     def share(
-        self, samples: list[Sample], work: Callable[[Classifier, Any, list[Sample]], list[T]], current: Pass
+        self, samples: list[Sample], work: Callable[[TaskModel, Any, list[Sample]], list[T]], current: Pass
     ) -> list[T]:
         """Return `work(model, inputs, some samples)` for each sample, shared out over the ranks."""
 

@@ -16,16 +16,17 @@ from lightning_xai.engine.reading import BatchReader, Selector, name_attributes
 from lightning_xai.engine.samples import Batch
 from lightning_xai.engine.stages import follow_labels
 from lightning_xai.maskers.base import Masker
-from lightning_xai.model.outputs import NO_PREDICTION, Outputs
 from lightning_xai.model.pixels import PixelSpace
 from lightning_xai.model.routes import Forward
 from lightning_xai.records import ledger
 from lightning_xai.records.columns import as_column, group_codes, positions_in
+from lightning_xai.records.ledger import NO_PREDICTION
 from lightning_xai.records.metadata import Metadata
 from lightning_xai.records.names import check_choice, check_count
 from lightning_xai.records.report import Report
 from lightning_xai.records.run import StoredPass, delete_pass
 from lightning_xai.stats.intervals import rate
+from lightning_xai.tasks.classification.scores import Outputs
 
 
 class Recorder(Observer):

@@ -16,10 +16,13 @@ from lightning_xai.engine.passes import Pass
 from lightning_xai.engine.ranks import on_first_rank
 from lightning_xai.engine.samples import Batch
 from lightning_xai.model.batching import logits_in_batches
-from lightning_xai.model.classifier import Classifier
-from lightning_xai.model.routes import Route, direct, takes_module
+from lightning_xai.model.compat import uncompiled_name
+from lightning_xai.model.routes import direct, takes_module
 from lightning_xai.model.swapping import with_weights
 from lightning_xai.records.run import Run, load_run
+from lightning_xai.tasks.base import Task, TaskModel
+from lightning_xai.tasks.classification.rules import Rule
+from lightning_xai.tasks.classification.task import Classification, classifier
 
 ReferenceSource = str | os.PathLike[str] | nn.Module | Run
 
@@ -36,7 +39,7 @@ class Reference:
         self.run: Run | None = None
         self._weights: dict[str, Tensor] | None = None
         self._placed: Any = None
-        self._outputs: Any = None
+        self._memo: dict[Any, Any] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_weights": None, "_placed": None}
@@ -51,7 +54,7 @@ class Reference:
     def open(self, trainer: Trainer) -> None:
         """Read the run or the checkpoint, so that a wrong path fails at once. All ranks must call it."""
         self.run, self._weights = on_first_rank(trainer, self._read)
-        self._placed = self._outputs = None
+        self._placed, self._memo = None, {}
 
     def _read(self) -> tuple[Run | None, dict[str, Tensor] | None]:
         if not isinstance(self.source, str | os.PathLike):
@@ -78,25 +81,23 @@ class Reference:
         if self._weights is None:
             self._placed = None
 
-    def logits(self, inputs: Any, batch: Batch, current: Pass) -> Tensor:
-        """Return the reference's logits for a batch's inputs, or for changed ones."""
+    def predictions(self, inputs: Any, batch: Batch, current: Pass) -> Tensor:
+        """Return the reference's predictions for a batch's inputs, or for changed ones."""
         model = (
             self._from_checkpoint(batch.model) if self._weights else self._from_model(batch.model, current)
         )
         with model.observed():
-            if self._outputs is None:
-                self._outputs = model.detect_outputs(inputs).outputs
-            logits = logits_in_batches(replace(model, outputs=self._outputs), inputs, len(inputs))
+            logits = logits_in_batches(replace(model, memo=self._memo), inputs, len(inputs))
         if max(logits.shape[1], 2) != len(current.class_names):
             raise ValueError(
                 f"`{self._argument}` must choose from the same {len(current.class_names)} classes, "
                 f"but gives {logits.shape[1]} scores."
             )
-        return logits
+        return model.task.predict(logits)
 
-    def _from_model(self, own: Classifier, current: Pass) -> Classifier:
+    def _from_model(self, own: TaskModel, current: Pass) -> TaskModel:
         if self._placed is None:
-            self._placed, mine, theirs = self.source, own.weight, Classifier.of(self.source).weight  # type: ignore[arg-type]
+            self._placed, mine, theirs = self.source, own.weight, classifier(self.source).weight  # type: ignore[arg-type]
             moved = (
                 mine is not None
                 and theirs is not None
@@ -106,25 +107,22 @@ class Reference:
                 self._placed = copy.deepcopy(self.source).to(mine)
         forward = current.recorder.forward
         if type(self._placed) is type(own.module) and (forward is None or takes_module(forward)):
-            route: Route = current.listener.route or direct
-            call = partial(route, self._placed)
-            return Classifier(
-                call, self._placed, precision=own.precision, extras=own.extras, column=own.column
-            )
-        return replace(Classifier.of(self._placed), precision=own.precision, column=own.column)
+            call = partial(current.listener.route or direct, self._placed)
+            return TaskModel(call, self._placed, own.precision, own.extras, own.layout, task=own.task)
+        return replace(
+            classifier(self._placed), precision=own.precision, layout=own.layout, task=_alike(own.task)
+        )
 
-    def _from_checkpoint(self, own: Classifier) -> Classifier:
+    def _from_checkpoint(self, own: TaskModel) -> TaskModel:
         assert own.module is not None and self._weights is not None
         if self._placed is None:
             self._placed = self._fit(self._weights, own.module.state_dict())
-        return replace(with_weights(own, self._placed), outputs="logits")
+        return with_weights(own, self._placed)
 
     def _fit(self, weights: dict[str, Tensor], own: dict[str, Tensor]) -> dict[str, Tensor]:
         """Match a checkpoint to the model. `evaluate` gets a bare network, saved inside a LightningModule."""
-        weights = {name.replace("_orig_mod.", ""): value for name, value in weights.items()}
-        plain = {
-            name: name.replace("_orig_mod.", "") for name, value in own.items() if isinstance(value, Tensor)
-        }
+        weights = {uncompiled_name(name): value for name, value in weights.items()}
+        plain = {name: uncompiled_name(name) for name, value in own.items() if isinstance(value, Tensor)}
         prefixes = ["", *sorted({f"{name.partition('.')[0]}." for name in weights})]
         fitting = [
             prefix
@@ -140,3 +138,11 @@ class Reference:
             )
         with torch.inference_mode(False):
             return {name: weights[fitting[0] + plain[name]].to(own[name], copy=True) for name in plain}
+
+
+def _alike(task: Task) -> Task:
+    """Return how to read a model of another class: at the same threshold, but by its own kind of scores."""
+    assert isinstance(task, Classification)
+    rule = task.rule
+    cuts = (0.0,) if rule.ordinal else rule.cuts
+    return Classification(rule=Rule(cuts=cuts, multilabel=rule.multilabel, column=rule.column))

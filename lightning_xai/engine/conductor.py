@@ -15,6 +15,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_xai.callbacks.base import Observer, observers_of
+from lightning_xai.engine.listener import Listener
 from lightning_xai.engine.loggers import send_scalars
 from lightning_xai.engine.passes import Pass
 from lightning_xai.engine.previews import Previews
@@ -31,13 +32,12 @@ from lightning_xai.engine.reading import Reading
 from lightning_xai.engine.recording import Recording
 from lightning_xai.engine.stages import find_stages
 from lightning_xai.model.batching import out_of_memory
-from lightning_xai.model.classifier import Classifier
 from lightning_xai.model.isolation import private_randomness
-from lightning_xai.model.listener import Listener
 from lightning_xai.records.ledger import CORE_COLUMNS, SampleMismatch
 from lightning_xai.records.report import ALARM, Report, Thumbnail
 from lightning_xai.records.run import StoredPass, commit_pass, new_pass, write_pass
 from lightning_xai.render.writers import Pages
+from lightning_xai.tasks.base import TaskModel
 
 if TYPE_CHECKING:
     from lightning_xai.callbacks.recorder import Recorder
@@ -283,7 +283,7 @@ class Conductor:
 
     @contextmanager
     def _turn(
-        self, observer: Observer, recording: Recording, model: Classifier | None = None
+        self, observer: Observer, recording: Recording, model: TaskModel | None = None
     ) -> Iterator[None]:
         """Time an observer. A fault that is no mistake in the set-up skips it, and training goes on."""
         try:

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import pyarrow as pa
 from lightning.pytorch import Trainer
 
+from lightning_xai.engine.listener import Listener
 from lightning_xai.engine.progress import progress
 from lightning_xai.engine.ranks import together
 from lightning_xai.engine.samples import Reservoir, Sample
 from lightning_xai.model.batching import chunks
-from lightning_xai.model.classifier import Classifier
-from lightning_xai.model.listener import Listener
-from lightning_xai.model.outputs import NO_PREDICTION
 from lightning_xai.model.pixels import PixelSpace
+from lightning_xai.records.ledger import NO_PREDICTION
+from lightning_xai.tasks.base import TaskModel
 
 if TYPE_CHECKING:
     from lightning_xai.callbacks.recorder import Recorder
@@ -49,7 +49,7 @@ class Pass:
     rehearsal: bool
     class_names: list[str] = field(default_factory=list)
     has_pictures: bool = False
-    model: Classifier | None = None
+    model: TaskModel | None = None
     ledger: pa.Table = field(default_factory=lambda: pa.table({}))
     notes: dict[str, Any] = field(default_factory=dict)
     reservoirs: dict[str, Reservoir] = field(default_factory=dict)

@@ -10,12 +10,11 @@ import torch
 from torch import Tensor
 
 from lightning_xai.maskers.regions import region_mask
-from lightning_xai.model.classifier import take
-from lightning_xai.model.outputs import as_classes
-from lightning_xai.model.pixels import map_shape
+from lightning_xai.model.inputs import map_shape, take
 from lightning_xai.records.columns import as_column, check_length, to_numpy
 from lightning_xai.records.ledger import CORE_COLUMNS
 from lightning_xai.records.names import suggest
+from lightning_xai.tasks.classification.labels import as_classes
 
 Selector = int | str | Callable[[Any], Any]
 IGNORED_LABEL = -100

@@ -16,10 +16,10 @@ from lightning_xai.engine.reading import IGNORED_LABEL, Reading
 from lightning_xai.engine.samples import Batch, Reservoir
 from lightning_xai.engine.stages import Stage
 from lightning_xai.functional.predictions import predictions
-from lightning_xai.model.classifier import Classifier
-from lightning_xai.model.outputs import count_classes
 from lightning_xai.records.columns import id_keys, repeated, scramble
 from lightning_xai.records.ledger import LedgerBuilder, column, stack
+from lightning_xai.tasks.base import TaskModel
+from lightning_xai.tasks.classification.task import count_classes
 
 _POSITION = "/position"
 
@@ -55,13 +55,13 @@ class Recording:
         self._rows = LedgerBuilder()
         self._measured: dict[str, LedgerBuilder] = defaultdict(LedgerBuilder)
 
-    def record(self, reading: Reading, logits: Tensor, model: Classifier | None) -> Batch | None:
+    def record(self, reading: Reading, logits: Tensor, model: TaskModel | None) -> Batch | None:
         """Add a batch's rows, and return its real samples if it has any."""
         current, label = self.current, self.stage.column
         self._name_classes(logits)
         if label is not None:
             reading, logits = replace(reading, labels=reading.labels[:, label]), logits[:, label, None]
-            model = model and replace(model, column=label)
+            model = model and replace(model, task=replace(model.task, rule=model.task.rule.for_label(label)))
         current.has_pictures, current.model = getattr(reading.inputs, "ndim", 0) >= 3, model
         positions, real = self._order.advance(len(logits))
         real &= reading.labels.numpy() != IGNORED_LABEL

@@ -9,9 +9,9 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from lightning_xai.functional.predictions import Predictions
-from lightning_xai.model.classifier import Classifier
 from lightning_xai.records.columns import scramble
+from lightning_xai.tasks.base import TaskModel
+from lightning_xai.tasks.classification.task import Predictions
 
 
 @dataclass(frozen=True)
@@ -54,12 +54,12 @@ class Batch:
     results: Predictions
     attributes: dict[str, pa.Array]
     regions: dict[str, Tensor]
-    verified: Classifier | None
+    verified: TaskModel | None
     rows: np.ndarray
     size: int
 
     @property
-    def model(self) -> Classifier:
+    def model(self) -> TaskModel:
         """The function that gave `logits`. Only for callbacks that set `calls_model`."""
         assert self.verified is not None
         return self.verified

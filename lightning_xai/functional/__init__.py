@@ -20,12 +20,13 @@ from lightning_xai.functional.map_quality import Quality, map_quality
 from lightning_xai.functional.perturbation.interventions import Effect, interventions
 from lightning_xai.functional.perturbation.lime import LimeExplanation, lime
 from lightning_xai.functional.perturbation.occlusion import OcclusionExplanation, occlusion
-from lightning_xai.functional.predictions import Predictions, predictions
+from lightning_xai.functional.predictions import predictions
 from lightning_xai.functional.slices.calibration import calibration
 from lightning_xai.functional.slices.metrics import slice_metrics, worst_slice
 from lightning_xai.records.judge import Limits, judge
 from lightning_xai.records.pairing import PairedTable, paired_errors
 from lightning_xai.records.suspects import suspect_labels
+from lightning_xai.tasks.classification.task import Predictions
 
 __all__ = [
     "Anchor",

@@ -9,13 +9,12 @@ from torch import Tensor
 
 from lightning_xai.maskers.base import Parts
 from lightning_xai.model.batching import choose_batch_size, in_batches
-from lightning_xai.model.classifier import Classifier
-from lightning_xai.model.outputs import per_sample_classes
 from lightning_xai.model.pixels import PixelSpace
 from lightning_xai.records.columns import to_numpy
 from lightning_xai.records.report import Card
 from lightning_xai.render.html import to_html
 from lightning_xai.render.parts import class_bars, strongest, weights_card
+from lightning_xai.tasks.base import TaskModel
 
 _MOST_CARDS = 20
 Classes = int | list[int] | Tensor | np.ndarray
@@ -79,14 +78,14 @@ class PartsExplanation(Explanation):
 
 
 def explain_in_batches(
-    model: Classifier,
+    model: TaskModel,
     inputs: Tensor,
     target: Classes | None,
     batch_size: int | None,
-    explain: Callable[[Classifier, Tensor, Tensor | None], list[Tensor]],
+    explain: Callable[[TaskModel, Tensor, Tensor | None], list[Tensor]],
 ) -> list[Tensor]:
     """Call `explain(model, inputs, target)` batch by batch, and join each of the tensors that it returns."""
-    classes = None if target is None else per_sample_classes(target, len(inputs), "target")
+    classes = None if target is None else model.task.labels(target, len(inputs), "target")
     parts = in_batches(
         lambda rows: explain(model.rows(rows), inputs[rows], None if classes is None else classes[rows]),
         len(inputs),

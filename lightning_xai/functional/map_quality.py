@@ -19,11 +19,11 @@ from lightning_xai.functional.perturbation.occlusion import occlusion
 from lightning_xai.functional.perturbation.window_scores import Replacer
 from lightning_xai.maskers.fills import Fill, fill_for
 from lightning_xai.maskers.regions import Region, region_mask
-from lightning_xai.model.classifier import Classifier, Model
-from lightning_xai.model.outputs import target_score
+from lightning_xai.model.predictor import Model
 from lightning_xai.model.speedups.tuning import tuned
 from lightning_xai.model.swapping import with_shuffled_weights
 from lightning_xai.records.names import check_choice
+from lightning_xai.tasks.classification.task import classifier
 
 Method = Callable[..., Explanation]
 Methods = Sequence[str] | Mapping[str, Method]
@@ -98,22 +98,21 @@ def map_quality(
         seed: Draws the random orders and shuffles the weights.
         batch_size: As in `saliency`.
     """
-    named, classifier = name_methods(methods), Classifier.of(model)
-    with classifier.observed():
-        batch = classifier.place(inputs)
-        if batch.ndim != 4 or classifier.module is None or not named:
+    named, wrapped = name_methods(methods), classifier(model)
+    with wrapped.observed():
+        wrapped, batch = wrapped.accept(inputs)
+        if batch.ndim != 4 or wrapped.module is None or not named:
             raise ValueError("Checking maps needs an nn.Module, a batch of (N, C, H, W) images and a method.")
         shape = (batch.shape[2], batch.shape[3])
-        first = {name: method(classifier, batch, target=target) for name, method in named.items()}
-        classes, shuffled = next(iter(first.values())).target, with_shuffled_weights(classifier, seed)
+        first = {name: method(wrapped, batch, target=target) for name, method in named.items()}
+        classes, shuffled = next(iter(first.values())).target, with_shuffled_weights(wrapped, seed)
         cells = {name: _cells(one.values, shape) for name, one in first.items()}
-        faster = tuned(classifier, batch, len(batch) * 2 * STEPS * len(named))
+        faster = tuned(wrapped, batch, len(batch) * 2 * STEPS * len(named))
         replacer = Replacer(
             faster,
             batch,
-            lambda sample, logits: target_score(logits, classes[sample], "probability"),
+            lambda sample, logits: wrapped.task.score(logits, classes[sample], "probability"),
             batch_size,
-            False,
         )
         curves = partial(_curves, replacer, fill_for(batch, baseline, "baseline"))
         generator, like = torch.Generator().manual_seed(seed), next(iter(cells.values()))

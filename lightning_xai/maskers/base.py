@@ -15,7 +15,7 @@ from torch import Tensor
 
 from lightning_xai.maskers.rules import Rules
 from lightning_xai.model.batching import in_batches
-from lightning_xai.model.classifier import Classifier
+from lightning_xai.model.predictor import P
 
 _KERNEL_WIDTH = 0.25
 _OCCLUSION_DRAWS = 32
@@ -92,15 +92,15 @@ class Parts(ABC):
         """Return each part's largest value, from a value per column or token of the input."""
         return values
 
-    def bind(self, model: Classifier, neighbours: np.ndarray) -> tuple[Classifier, Any]:
+    def bind(self, model: P, neighbours: np.ndarray) -> tuple[P, Any]:
         """Return the inputs of a few neighbours, and the model to give them to."""
         return model, self.build(neighbours)
 
     def score(
         self,
-        model: Classifier,
+        model: P,
         neighbours: np.ndarray,
-        ask: Callable[[Classifier, Any], Tensor],
+        ask: Callable[[P, Any], Tensor],
         batch_size: int | None,
     ) -> np.ndarray:
         """Return `ask(model, inputs)` for each neighbour, with one batch of inputs in memory at a time."""
@@ -125,6 +125,6 @@ class Masker(ABC):
         """Return a copy that has its background."""
         return self
 
-    def adapt(self, model: Classifier) -> Classifier:
+    def adapt(self, model: P) -> P:
         """Return the model as a function of what this masker builds."""
         return model

@@ -8,8 +8,7 @@ import torch
 from scipy.ndimage import gaussian_filter
 from torch import Tensor
 
-from lightning_xai.model.outputs import widen
-from lightning_xai.model.pixels import map_shape
+from lightning_xai.model.inputs import kind_of, map_shape, widen
 from lightning_xai.records.columns import to_numpy
 
 Fill = float | str | tuple[float, ...] | Tensor | np.ndarray
@@ -34,7 +33,7 @@ def fill_for(inputs: Tensor, fill: Fill | Sequence[float], argument: str) -> Ten
             return torch.from_numpy(blurred).to(values)
         raise ValueError(f"`{argument}` must be a number, 'mean', 'blur' or an image, got {fill!r}.")
     given = torch.tensor(to_numpy(fill)).to(values)
-    if given.ndim == 1 and inputs.ndim >= 4:
+    if given.ndim == 1 and kind_of(inputs) == "images":
         given = given.view(-1, *[1] * len(shape))
     try:
         return given.expand_as(inputs)

@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from lightning_xai.model.classifier import Classifier, take
+from lightning_xai.model.inputs import kind_of, take
+from lightning_xai.model.predictor import Predictor
 from lightning_xai.records.names import check_count
 
 _CPU_VALUES = 2**20  # input values per batch: about 7 photographs, so that activations stay in the cache
@@ -22,9 +23,9 @@ def choose_batch_size(inputs: Tensor, batch_size: int | None) -> int:
         check_count("batch_size", batch_size)
         return batch_size
     budget = _CPU_VALUES if inputs.device.type == "cpu" else _GPU_VALUES
-    if inputs.ndim == 2 and not inputs.is_floating_point():
+    if kind_of(inputs) == "integers":
         budget //= _VALUES_PER_TOKEN
-    most = _MOST_CPU_IMAGES if inputs.is_cpu and inputs.ndim >= 4 else _MOST_ROWS
+    most = _MOST_CPU_IMAGES if inputs.is_cpu and kind_of(inputs) == "images" else _MOST_ROWS
     return min(max(budget // max(inputs[0].numel(), 1), 1), most)
 
 
@@ -54,6 +55,6 @@ def in_batches(work: Callable[[slice], T], count: int, size: int) -> list[T]:
     return results
 
 
-def logits_in_batches(model: Classifier, inputs: Any, size: int) -> Tensor:
+def logits_in_batches(model: Predictor, inputs: Any, size: int) -> Tensor:
     """Return the logits of `inputs`, which the model cannot overwrite."""
     return torch.cat(in_batches(lambda rows: model.rows(rows)(take(inputs, rows)), len(inputs), size))

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from lightning_xai.model.classifier import Classifier
+from lightning_xai.model.inputs import widen
 from lightning_xai.model.isolation import hooked
-from lightning_xai.model.outputs import widen
+from lightning_xai.model.predictor import Predictor
 
 _RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 
@@ -69,7 +69,7 @@ def differentiate(
 
 
 def input_gradient(
-    model: Classifier, inputs: Tensor, objective: Callable[[Tensor], Tensor]
+    model: Predictor, inputs: Tensor, objective: Callable[[Tensor], Tensor]
 ) -> tuple[Tensor, Tensor]:
     """Return the logits of a batch, and the gradient of `objective(logits)` by the inputs."""
     source = widen(inputs).clone().requires_grad_()
@@ -91,7 +91,7 @@ def input_gradient(
 
 
 def embedding_gradient(
-    model: Classifier, ids: Tensor, objective: Callable[[Tensor], Tensor]
+    model: Predictor, ids: Tensor, objective: Callable[[Tensor], Tensor]
 ) -> tuple[Tensor, Tensor]:
     """Return the logits of token ids, and the gradient by their embeddings, (N, tokens, width)."""
     embeddings = (

@@ -1,14 +1,15 @@
 """Contexts that leave the user's model and random state as they were."""
 
 import random
-import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+
+from lightning_xai.model.compat import eager, own_buffers
 
 
 def _generators() -> list[torch.Generator]:
@@ -69,20 +70,19 @@ def untouched(model: nn.Module | None) -> Iterator[None]:
     """
     modules = [] if model is None else list(model.modules())
     modes = [module.training for module in modules]
-    buffers = [(m, name, b) for m in modules for name, b in m._buffers.items() if type(b) is Tensor]
-    compiled = "torch._dynamo" in sys.modules
+    buffers = [(m, name, b) for m in modules for name, b in own_buffers(m).items() if type(b) is Tensor]
     with (
         private_randomness(),
         torch.inference_mode(False),
         torch.no_grad(),
-        torch.compiler.set_stance("force_eager") if compiled else nullcontext(),
+        eager(),
     ):
         try:
             for module in modules:
                 if module.training:
                     module.training = False  # eval() would run overrides that, like LoRA's, change weights
             for module, name, buffer in buffers:
-                module._buffers[name] = buffer.clone()
+                own_buffers(module)[name] = buffer.clone()
             yield
         finally:
             for module, mode in zip(modules, modes, strict=True):
@@ -90,8 +90,8 @@ def untouched(model: nn.Module | None) -> Iterator[None]:
                     module.training = mode
             for module, name, buffer in buffers:
                 # A cache that grew stays, to agree with the attribute in which the module notes its size.
-                if getattr(module._buffers[name], "shape", buffer.shape) == buffer.shape:
-                    module._buffers[name] = buffer
+                if getattr(own_buffers(module)[name], "shape", buffer.shape) == buffer.shape:
+                    own_buffers(module)[name] = buffer
 
 
 @contextmanager
@@ -101,3 +101,32 @@ def hooked(hooks: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
         for module, hook in hooks.items():
             stack.enter_context(module.register_forward_hook(hook))
         yield
+
+
+class Overrides:
+    """Stand-ins for methods of modules. They shadow a method on the one object, and leave its class alone."""
+
+    def __init__(self, methods: Mapping[nn.Module, Mapping[str, Callable[..., Any]]]) -> None:
+        self._methods = methods
+        self._displaced: dict[nn.Module, dict[str, Any]] = {}
+
+    def install(self, modules: Iterable[nn.Module]) -> None:
+        """Put the stand-ins of these modules in place."""
+        for module in modules:
+            own, methods = vars(module), self._methods[module]
+            self._displaced[module] = {name: own[name] for name in methods if name in own}
+            own.update(methods)
+
+    def remove(self, modules: Iterable[nn.Module]) -> None:
+        """Give these modules their own methods back."""
+        for module in modules:
+            if (displaced := self._displaced.pop(module, None)) is not None:
+                for name in self._methods[module]:
+                    vars(module).pop(name, None)
+                vars(module).update(displaced)
+
+    def __enter__(self) -> None:
+        self.install(self._methods)
+
+    def __exit__(self, *error: object) -> None:
+        self.remove(self._methods)

@@ -9,10 +9,11 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from lightning_xai.model.classifier import Classifier
+from lightning_xai.model.compat import uncompiled_name
 from lightning_xai.model.gradients import differentiate
+from lightning_xai.model.inputs import widen
 from lightning_xai.model.isolation import hooked
-from lightning_xai.model.outputs import widen
+from lightning_xai.model.predictor import Predictor
 from lightning_xai.records.names import suggest
 
 Layer = str | nn.Module
@@ -38,7 +39,7 @@ class Site:
         return widen(values if self.layout == "channels_first" else values.movedim(-1, 1))
 
 
-def _named_layers(model: Classifier) -> dict[str, nn.Module]:
+def _named_layers(model: Predictor) -> dict[str, nn.Module]:
     if model.module is None or isinstance(model.module, torch.jit.ScriptModule):
         raise TypeError(
             "Grad-CAM reads a layer through hooks, so `model` must be an nn.Module that is not TorchScript. "
@@ -46,7 +47,7 @@ def _named_layers(model: Classifier) -> dict[str, nn.Module]:
         )
     named = model.module.named_modules()
     hookable = ((name, module) for name, module in named if not isinstance(module, torch.jit.ScriptModule))
-    return {name.replace("_orig_mod.", ""): module for name, module in hookable if name}
+    return {uncompiled_name(name): module for name, module in hookable if name}
 
 
 def _resolve(layer: Layer, layers: Mapping[str, nn.Module]) -> str:
@@ -90,7 +91,7 @@ def _layout(shape: tuple[int, ...], grids: Sequence[tuple[int, ...]]) -> tuple[A
     return None
 
 
-def _trace(model: Classifier, layers: Mapping[str, nn.Module], inputs: Tensor) -> list[Site]:
+def _trace(model: Predictor, layers: Mapping[str, nn.Module], inputs: Tensor) -> list[Site]:
     """Run one sample, and list every output that is a feature map, in the order of finishing."""
     sites: list[Site] = []
     uses = dict.fromkeys(layers, 0)
@@ -115,7 +116,7 @@ def _trace(model: Classifier, layers: Mapping[str, nn.Module], inputs: Tensor) -
     return sites
 
 
-def find_sites(model: Classifier, inputs: Tensor, layer: Layer | Sequence[Layer] | None) -> list[Site]:
+def find_sites(model: Predictor, inputs: Tensor, layer: Layer | Sequence[Layer] | None) -> list[Site]:
     """Return the sites of the named layers, or else the last feature map on which the output depends."""
     if (
         key := ("sites", inputs.shape[1:], tuple(layer) if isinstance(layer, list) else layer)
@@ -125,7 +126,7 @@ def find_sites(model: Classifier, inputs: Tensor, layer: Layer | Sequence[Layer]
     return sites
 
 
-def _find_sites(model: Classifier, inputs: Tensor, layer: Layer | Sequence[Layer] | None) -> list[Site]:
+def _find_sites(model: Predictor, inputs: Tensor, layer: Layer | Sequence[Layer] | None) -> list[Site]:
     layers = _named_layers(model)
     sites = _trace(model, layers, inputs)
     if layer is None:
@@ -144,7 +145,7 @@ def _find_sites(model: Classifier, inputs: Tensor, layer: Layer | Sequence[Layer
     return [last_use[name] for name in dict.fromkeys(names)]
 
 
-def _last_feature_map(model: Classifier, inputs: Tensor, sites: Sequence[Site]) -> Site:
+def _last_feature_map(model: Predictor, inputs: Tensor, sites: Sequence[Site]) -> Site:
     def suits(site: Site) -> bool:
         kind = type(site.module).__name__
         # In a transformer, only a norm layer is sure to hold the token stream, not keys or attention.
@@ -168,7 +169,7 @@ def _last_feature_map(model: Classifier, inputs: Tensor, sites: Sequence[Site]) 
 
 
 def read_sites(
-    model: Classifier,
+    model: Predictor,
     inputs: Tensor,
     sites: Sequence[Site],
     objective: Callable[[Tensor], Tensor],

@@ -8,22 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_xai.model.outputs import widen
+from lightning_xai.model.inputs import widen
 from lightning_xai.records.columns import to_numpy
 
 Channels = float | Sequence[float] | Tensor
 Normalize = tuple[Channels, Channels]
 Bounds = tuple[float, float]
-
-
-def map_shape(inputs: Tensor) -> tuple[int, ...]:
-    """Return the shape of one sample's map: the sample's own, less the channels of an image or a volume."""
-    return tuple(inputs.shape[2:] if inputs.ndim >= 4 else inputs.shape[1:])
-
-
-def with_channel_axis(maps: Tensor, inputs: Tensor) -> Tensor:
-    """Return a batch of maps or masks shaped to broadcast against `inputs`."""
-    return maps[:, None] if inputs.ndim >= 4 else maps
 
 
 @dataclass(frozen=True)

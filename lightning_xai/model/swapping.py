@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from lightning_xai.model.classifier import Classifier
+from lightning_xai.model.predictor import P, Predictor
 
 
 class _Caller(nn.Module):
     """Lets `functional_call` put other weights under any function of a module."""
 
-    def __init__(self, model: Classifier) -> None:
+    def __init__(self, model: Predictor) -> None:
         super().__init__()
         self.module, self._call = model.module, model.call
 
@@ -22,7 +22,7 @@ class _Caller(nn.Module):
         return self._call(*args)
 
 
-def with_weights(model: Classifier, weights: Mapping[str, Tensor]) -> Classifier:
+def with_weights(model: P, weights: Mapping[str, Tensor]) -> P:
     """Return the same function with other weights, named as in the module's `state_dict`."""
     caller, named = _Caller(model), {f"module.{name}": value for name, value in weights.items()}
     return replace(
@@ -33,7 +33,7 @@ def with_weights(model: Classifier, weights: Mapping[str, Tensor]) -> Classifier
     )
 
 
-def with_shuffled_weights(model: Classifier, seed: int) -> Classifier:
+def with_shuffled_weights(model: P, seed: int) -> P:
     """Return it with the entries of each weight matrix in a random order, which keeps their scale."""
     assert model.module is not None
     if (key := ("shuffled", seed)) not in model.memo:

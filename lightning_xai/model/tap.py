@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torchmetrics import Metric, MetricCollection
 
-from lightning_xai.model.outputs import find_scores
+from lightning_xai.tasks.classification.scores import class_scores, find_scores
 
 REPLAYED_ROWS = 4
 
@@ -96,7 +96,11 @@ class Tap:
 
     def final(self, calls: list[Call], rows: int) -> Call | None:
         """Return the call that gave the logits, unless there is none or any doubt."""
-        scored = [(call, scores) for call in calls if (scores := find_scores(call.output, rows)) is not None]
+        scored = [
+            (call, class_scores(call.output, rows))
+            for call in calls
+            if find_scores(call.output, rows) is not None
+        ]
         learned = [pair for pair in scored if any(True for _ in self._modules[pair[0].path].parameters())]
         scored = learned or scored
         if not scored:

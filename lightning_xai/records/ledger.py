@@ -10,6 +10,7 @@ import pyarrow as pa
 from lightning_xai.records.columns import concatenate, positions_in, repeated, to_numpy
 
 CORE_COLUMNS = ("id", "label", "prediction", "confidence", "loss", "group")
+NO_PREDICTION = -1  # of a sample whose outputs are NaN
 _BATCHES_PER_CHUNK = 64
 
 

@@ -12,13 +12,13 @@ from lightning_xai.maskers.base import Parts
 from lightning_xai.maskers.image.masker import ImageParts
 from lightning_xai.maskers.tabular.rows import RowParts
 from lightning_xai.maskers.text.masker import TextParts
-from lightning_xai.model.outputs import log_probabilities
 from lightning_xai.model.pixels import PixelSpace
 from lightning_xai.records.columns import to_numpy
 from lightning_xai.records.report import Bar, Card
 from lightning_xai.render.fonts import lettering
 from lightning_xai.render.heat import AGAINST, FOR, stretch_labels
 from lightning_xai.render.pictures import picture
+from lightning_xai.tasks.classification.task import log_probabilities
 
 _SIDE, _MOST_BARS, _MOST_CLASSES = 168, 6, 3
 

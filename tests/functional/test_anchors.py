@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -18,6 +20,9 @@ from lightning_xai.functional.anchors.bandit import kl_lower, kl_lucb, kl_upper,
 
 ROWS = np.random.default_rng(0).integers(1, 5, (4000, 6)).astype(float)
 MASKER = xai.TabularMasker(ROWS, list("abcdef"), bins=dict.fromkeys("abcdef", (1, 2, 3)))
+
+
+by_logit = partial(anchors, outputs="logits")
 
 
 def deciding(rule):
@@ -45,7 +50,7 @@ def test_the_words(fill, seed):
 
 def test_ranges_are_as_wide_as_the_model_allows_and_are_sampled_in_full():
     model = deciding(lambda x: (x[:, 0] > 1) & (x[:, 0] <= 3) & (x[:, 2] > 2))
-    (anchor,) = anchors(spy := Spy(model), np.array([[2.0, 1, 4, 1, 1, 1]]), MASKER)
+    (anchor,) = by_logit(spy := Spy(model), np.array([[2.0, 1, 4, 1, 1, 1]]), MASKER)
     assert anchor.conditions == ("1 < a <= 3", "c > 2")
     assert (anchor.holds(ROWS) == (model(ROWS) > 0)).all() and anchor.coverage == anchor.holds(ROWS).mean()
     tested = next(b for b in spy.batches if len(b) == anchor.samples and anchor.holds(b).all())
@@ -54,7 +59,7 @@ def test_ranges_are_as_wide_as_the_model_allows_and_are_sampled_in_full():
 
 def test_of_two_anchors_the_wider_wins():
     model = deciding(lambda x: (x[:, 0] == 4) | ((x[:, 1] > 1) & (x[:, 2] > 1)))
-    assert anchors(model, np.full((1, 6), 4.0), MASKER)[0].conditions == ("b > 1", "c > 1")
+    assert by_logit(model, np.full((1, 6), 4.0), MASKER)[0].conditions == ("b > 1", "c > 1")
 
 
 def test_a_wider_beam_finds_what_a_greedy_one_misses():
@@ -64,7 +69,7 @@ def test_a_wider_beam_finds_what_a_greedy_one_misses():
 
     def share(beam):
         found = [
-            anchors(model, ["lure a b c d e x y"], beam=beam, max_length=2, seed=seed)[0]
+            by_logit(model, ["lure a b c d e x y"], beam=beam, max_length=2, seed=seed)[0]
             for seed in range(20)
         ]
         return np.mean([anchor.found and anchor.conditions == ("x", "y") for anchor in found])
@@ -88,13 +93,13 @@ def test_at_most_delta_of_the_anchors_fall_short(kind):
     else:
         inputs, masker = ["a b c d e f"], xai.TextMasker(fill=lambda words, kept, generator: [""] * 6)
         model = deciding(lambda x: random.random(len(x)) < chance[[len(text.split()) for text in x]])
-    found = [anchors(model, inputs, masker, seed=seed)[0] for seed in range(100 if kind == "rows" else 25)]
+    found = [by_logit(model, inputs, masker, seed=seed)[0] for seed in range(100 if kind == "rows" else 25)]
     assert np.mean([anchor.found and precision(anchor) < 0.95 for anchor in found]) <= 0.1
     assert np.mean([anchor.found for anchor in found]) > 0.5
 
 
 def test_no_condition_needed():
-    (anchor,) = anchors(deciding(lambda x: x.sum(1) < 22), ROWS[:1], MASKER)
+    (anchor,) = by_logit(deciding(lambda x: x.sum(1) < 22), ROWS[:1], MASKER)
     assert (anchor.outcome, anchor.found, anchor.coverage) == ("no condition needed", True, 1)
     assert str(anchor).startswith("No condition needed") and anchor.holds(ROWS).all()
 
@@ -102,20 +107,20 @@ def test_no_condition_needed():
 def test_no_anchor_found_where_the_bins_are_too_coarse():
     rows = np.random.default_rng(0).random((2000, 2))
     model, row = deciding(lambda x: x[:, 0] > 0.85), np.array([[0.9, 0.5]])
-    (anchor,) = anchors(model, row, xai.TabularMasker(rows))
+    (anchor,) = by_logit(model, row, xai.TabularMasker(rows))
     assert not anchor.found and str(anchor).startswith("No anchor found. The best rule: IF x0 > 0.7")
     assert anchor.lower_bound < anchor.precision == pytest.approx(0.6, abs=0.12)
     assert (model(anchor.examples) > 0).all() and (model(anchor.counterexamples) < 0).all()
     assert anchor.holds(anchor.counterexamples).tolist() == [True] * 5
     assert (
-        str(anchors(model, row, xai.TabularMasker(rows, bins={0: [0.85]}))[0]) == "IF x0 > 0.85 THEN class 1"
+        str(by_logit(model, row, xai.TabularMasker(rows, bins={0: [0.85]}))[0]) == "IF x0 > 0.85 THEN class 1"
     )
 
 
 @pytest.mark.parametrize("budget", [10, 150, 1000])
 def test_the_budget_is_kept(budget):
     spy = Spy(deciding(lambda x: x.sum(1) % 2 == 0))
-    (anchor,) = anchors(spy, ROWS[:1], MASKER, budget=budget)
+    (anchor,) = by_logit(spy, ROWS[:1], MASKER, budget=budget)
     assert not anchor.found and spy.queries <= anchor.queries <= budget
 
 
@@ -139,7 +144,7 @@ def test_a_pipeline_on_a_data_frame_with_missing_values():
 
 def test_the_same_seed_gives_the_same_anchors_in_any_order():
     model = deciding(lambda x: x @ np.arange(6) > 37)
-    assert anchors(model, ROWS[:4], MASKER) == anchors(model, ROWS[3::-1], MASKER, batch_size=50)[::-1]
+    assert by_logit(model, ROWS[:4], MASKER) == by_logit(model, ROWS[3::-1], MASKER, batch_size=50)[::-1]
 
 
 def test_kl_bounds_solve_their_equation():

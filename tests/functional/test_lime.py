@@ -128,7 +128,7 @@ def test_standard_errors_are_the_spread_over_seeds(kind):
             None,
         ),
     }[kind]
-    runs = [lime(model, inputs, masker, num_samples=300, seed=seed) for seed in range(150)]
+    runs = [lime(model, inputs, masker, num_samples=300, outputs="logits", seed=seed) for seed in range(150)]
     spread = torch.cat([run.weights for run in runs]).std(0)
     assert torch.cat([run.errors for run in runs]).mean(0).tolist() == pytest.approx(spread.tolist(), rel=0.2)
 

@@ -145,7 +145,7 @@ def test_awkward_columns_reach_the_model_with_their_own_values():
     rows = np.column_stack([*columns, np.eye(3)[random.integers(3, size=400)]])
     names = ["constant", "gain", "mostly_two", "holes", "pet_cat", "pet_dog", "pet_fish"]
     masker, spy = xai.TabularMasker(rows, names, one_hot={"pet": names[4:]}), Spy(lambda x: x[:, 1] - x[:, 5])
-    found = F.lime(spy, np.array([[5, 3, 1, np.nan, 0, 1, 0]]), masker)
+    found = F.lime(spy, np.array([[5, 3, 1, np.nan, 0, 1, 0]]), masker, outputs="logits")
     assert found.parts[0].names == [
         "constant <= 5",
         "gain > 0",
@@ -182,7 +182,10 @@ def test_a_category_that_the_background_lacks():
     frame = pd.DataFrame({"city": ["Oslo", "Huế"] * 20, "size": range(40)})
     new = pd.DataFrame({"city": ["Lima", "Rome", "Oslo"], "size": [1, 1, 1]})
     (anchor,) = F.anchors(
-        lambda x: np.where(x["city"] == "Lima", 1.0, -1.0), new[:1], xai.TabularMasker(frame)
+        lambda x: np.where(x["city"] == "Lima", 1.0, -1.0),
+        new[:1],
+        xai.TabularMasker(frame),
+        outputs="logits",
     )
     assert (anchor.conditions, anchor.coverage) == (("city = Lima",), 0) and anchor.holds(new).tolist() == [
         1,

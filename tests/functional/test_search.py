@@ -36,11 +36,11 @@ def test_features_of_a_data_frame_and_one_hot_groups():
     random = np.random.default_rng(0)
     frame = pd.DataFrame({"age": random.random(50), "ward": random.choice(["a", "b"], 50)})
     labels = (frame["ward"] == "b").to_numpy()
-    cues = shortcut_scan(lambda x: np.where(x["ward"] == "b", 1.0, -1.0), frame, labels)
+    cues = shortcut_scan(lambda x: np.where(x["ward"] == "b", 1.0, -1.0), frame, labels, outputs="logits")
     assert [(cue.name, cue.follow_rate) for cue in cues] == [("ward", 1), ("age", 0)]
     rows = pd.get_dummies(frame).to_numpy(float)
     masker = xai.TabularMasker(rows, ["age", "ward_a", "ward_b"], one_hot={"ward": [1, 2]})
-    top = shortcut_scan(lambda x: x[:, 2] - x[:, 1], rows, labels, masker=masker)[0]
+    top = shortcut_scan(lambda x: x[:, 2] - x[:, 1], rows, labels, masker=masker, outputs="logits")[0]
     assert (top.name, top.follow_rate) == ("ward", 1)
 
 

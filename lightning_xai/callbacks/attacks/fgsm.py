@@ -19,7 +19,6 @@ from lightning_xai.functional.attacks.audit import smallest_epsilon
 from lightning_xai.functional.attacks.base import DEFAULT_EPSILONS, Attack, Norm, check_epsilons
 from lightning_xai.functional.attacks.fgsm import fgsm
 from lightning_xai.functional.slices.metrics import slice_table
-from lightning_xai.model.classifier import Classifier
 from lightning_xai.model.pixels import PixelSpace
 from lightning_xai.records import ledger
 from lightning_xai.records.columns import group_codes, to_numpy
@@ -27,6 +26,7 @@ from lightning_xai.records.names import check_count
 from lightning_xai.records.report import Curves, Report, Sheet, Table, Thumbnail
 from lightning_xai.render.pictures import picture
 from lightning_xai.stats.intervals import rate, rates
+from lightning_xai.tasks.base import TaskModel
 
 _SHOWN_SAMPLES, _SHOWN_EPSILONS = 4, 3
 
@@ -126,7 +126,7 @@ class FGSM(Prober):
         return {**columns, "no_gradient": attack.no_gradient}
 
     def finish(self, current: Pass) -> None:
-        def shortest(model: Classifier, inputs: Any, probes: list[Sample]) -> list[float]:
+        def shortest(model: TaskModel, inputs: Any, probes: list[Sample]) -> list[float]:
             labels = labels_and_regions(probes)[0]
             return smallest_epsilon(model, inputs, labels, norm=self.norm, **self._shared(current)).tolist()
 

@@ -14,12 +14,11 @@ from lightning_xai.callbacks.galleries import identity_lines, prediction_thumbna
 from lightning_xai.callbacks.probing import Prober
 from lightning_xai.engine.passes import Pass
 from lightning_xai.engine.samples import Batch, Sample, stack_inputs
-from lightning_xai.functional.discovery.pasting import PEAK, WindowPaster, WordPaster
-from lightning_xai.functional.discovery.shortcut_scan import Cue, paster_for, rank_cues
+from lightning_xai.functional.discovery.pasting import PEAK, WindowPaster, WordPaster, paster_for
+from lightning_xai.functional.discovery.shortcut_scan import Cue, rank_cues
 from lightning_xai.maskers.regions import region_mask
 from lightning_xai.maskers.text.masker import TextMasker
-from lightning_xai.model.classifier import Classifier
-from lightning_xai.model.pixels import map_shape
+from lightning_xai.model.inputs import map_shape
 from lightning_xai.model.speedups.tuning import tuned
 from lightning_xai.records import ledger
 from lightning_xai.records.columns import group_codes, positions_in
@@ -27,6 +26,7 @@ from lightning_xai.records.names import check_count
 from lightning_xai.records.report import ALARM, Report, Sheet, Table, Thumbnail
 from lightning_xai.render.pictures import outlined, picture
 from lightning_xai.stats.intervals import rate
+from lightning_xai.tasks.base import TaskModel
 
 _SHOWN, _BY_CLASS, _REHEARSED = 4, 5, 4
 
@@ -101,11 +101,18 @@ class ShortcutScan(Prober):
             return
         right = labels == [sample.prediction for sample in samples]
         paster = paster_for(
-            inputs, labels, right, current.recorder.seed, self.window, self.stride, masker, self.peaks
+            inputs,
+            labels,
+            right,
+            current.recorder.seed,
+            masker,
+            window=self.window,
+            stride=self.stride,
+            peaks=self.peaks,
         )
         places = {id(sample): row for row, sample in enumerate(samples)}
 
-        def paste(model: Classifier, batch: Any, few: list[Sample]) -> list[np.ndarray]:
+        def paste(model: TaskModel, batch: Any, few: list[Sample]) -> list[np.ndarray]:
             faster = tuned(model, batch, len(few) * len(paster.candidates.names))
             return list(
                 paster.predictions(faster, np.array([places[id(one)] for one in few]), self.batch_size)

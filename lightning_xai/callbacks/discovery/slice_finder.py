@@ -18,7 +18,7 @@ from lightning_xai.engine.passes import Pass
 from lightning_xai.engine.samples import Batch
 from lightning_xai.functional.discovery.find_slices import FoundSlice, check_options, find_slices
 from lightning_xai.functional.discovery.properties import SKETCH_WIDTH, clusters, input_properties, sketch
-from lightning_xai.model.speedups.head import is_compiled
+from lightning_xai.model.compat import is_compiled
 from lightning_xai.records import ledger
 from lightning_xai.records.columns import positions_in
 from lightning_xai.records.ledger import CORE_COLUMNS

@@ -16,9 +16,9 @@ from lightning_xai.engine.passes import Pass
 from lightning_xai.engine.samples import Sample
 from lightning_xai.functional.anchors.anchor import Anchor, anchors, check_options
 from lightning_xai.maskers.base import Masker
-from lightning_xai.model.classifier import Classifier
 from lightning_xai.records import ledger
 from lightning_xai.records.report import Deck, Report, Table
+from lightning_xai.tasks.base import TaskModel
 
 _FIGURES = ("found", "precision", "coverage", "length")
 _REHEARSED_BUDGET = 16
@@ -86,7 +86,7 @@ class Anchors(Prober):
     def scalar_names(self, trainer: Trainer) -> list[str]:
         return ["found_rate", *_FIGURES[1:], "drift", "changed_rate", "flip_rate"]
 
-    def _anchors(self, model: Classifier, inputs: Any, current: Pass) -> list[Anchor]:
+    def _anchors(self, model: TaskModel, inputs: Any, current: Pass) -> list[Anchor]:
         return anchors(
             model,
             inputs,
@@ -98,7 +98,7 @@ class Anchors(Prober):
         )
 
     def figures_of(
-        self, model: Classifier, inputs: Any, labels: Tensor, regions: Mapping[str, Tensor], current: Pass
+        self, model: TaskModel, inputs: Any, labels: Tensor, regions: Mapping[str, Tensor], current: Pass
     ) -> Mapping[str, Any]:
         rows = [_figures(anchor) for anchor in self._anchors(model, inputs, current)]
         return {name: np.array([row[name] for row in rows]) for name in _FIGURES}
@@ -106,7 +106,7 @@ class Anchors(Prober):
     def finish(self, current: Pass) -> None:
         super().finish(current)
 
-        def explain(model: Classifier, inputs: Any, probes: list[Sample]) -> list[dict[str, Any]]:
+        def explain(model: TaskModel, inputs: Any, probes: list[Sample]) -> list[dict[str, Any]]:
             return [
                 {
                     **_figures(anchor),

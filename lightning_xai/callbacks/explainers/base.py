@@ -21,14 +21,13 @@ from lightning_xai.engine.samples import Sample
 from lightning_xai.functional.drift import is_empty, region_share
 from lightning_xai.functional.explanation import Explanation, PartsExplanation
 from lightning_xai.functional.slices.partitions import by_class
-from lightning_xai.model.classifier import Classifier
-from lightning_xai.model.outputs import target_score
-from lightning_xai.model.pixels import map_shape
+from lightning_xai.model.inputs import map_shape
 from lightning_xai.records import ledger
 from lightning_xai.records.columns import to_numpy
 from lightning_xai.records.names import check_count, escape
 from lightning_xai.records.report import Deck, Report, Table
 from lightning_xai.records.run import evenly_spaced, load_pass
+from lightning_xai.tasks.base import TaskModel
 
 
 class Explainer(Prober):
@@ -62,7 +61,7 @@ class Explainer(Prober):
         self.target, self.pinned = target, pinned
 
     def explain(
-        self, model: Classifier, inputs: Tensor, target: Tensor, regions: Mapping[str, Tensor], current: Pass
+        self, model: TaskModel, inputs: Tensor, target: Tensor, regions: Mapping[str, Tensor], current: Pass
     ) -> tuple[Explanation, dict[str, Tensor]]:
         """Return the maps of a batch, and any further figures per sample by name."""
         raise NotImplementedError
@@ -82,7 +81,7 @@ class Explainer(Prober):
         return ["empty_rate", *moved, *regions]
 
     def _run(
-        self, model: Classifier, inputs: Any, labels: Tensor, regions: Mapping[str, Tensor], current: Pass
+        self, model: TaskModel, inputs: Any, labels: Tensor, regions: Mapping[str, Tensor], current: Pass
     ) -> tuple[Explanation, dict[str, Tensor]]:
         target = labels if self.target is None else torch.full_like(labels, self.target)
         explanation, figures = self.explain(model, inputs, target, regions, current)
@@ -92,7 +91,7 @@ class Explainer(Prober):
         return explanation, figures
 
     def figures_of(
-        self, model: Classifier, inputs: Any, labels: Tensor, regions: Mapping[str, Tensor], current: Pass
+        self, model: TaskModel, inputs: Any, labels: Tensor, regions: Mapping[str, Tensor], current: Pass
     ) -> Mapping[str, Any]:
         return self._run(model, inputs, labels, regions, current)[1]
 
@@ -100,9 +99,9 @@ class Explainer(Prober):
         super().finish(current)
         shown = {probe.id for probe in current.probes[:SHOWN_CARDS]}
 
-        def explain(model: Classifier, inputs: Any, probes: list[Sample]) -> list[Explained]:
+        def explain(model: TaskModel, inputs: Any, probes: list[Sample]) -> list[Explained]:
             result, figures = self._run(model, inputs, *labels_and_regions(probes), current)
-            scores = target_score(result.logits, result.target, "probability").tolist()
+            scores = model.task.score(result.logits, result.target, "probability").tolist()
             columns = {name: values.double().tolist() for name, values in figures.items()}
             explained = []
             for row, (probe, values) in enumerate(zip(probes, to_numpy(result.values.float()), strict=True)):

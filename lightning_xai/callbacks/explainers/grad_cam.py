@@ -14,11 +14,12 @@ from lightning_xai.engine.ranks import gather
 from lightning_xai.engine.samples import Batch
 from lightning_xai.functional.explanation import Explanation
 from lightning_xai.functional.gradients.grad_cam import VARIANT_NAMES, Variant, faithful_variant, grad_cam
-from lightning_xai.model.classifier import Classifier
+from lightning_xai.model.compat import is_compiled
 from lightning_xai.model.isolation import hooked
 from lightning_xai.model.layers import Layer, find_sites
-from lightning_xai.model.speedups.head import head_of, is_compiled, modules_before
+from lightning_xai.model.speedups.head import head_of, modules_before
 from lightning_xai.records.names import check_choice
+from lightning_xai.tasks.base import TaskModel
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ class GradCAM(Explainer):
         return f"{VARIANT_NAMES[self._chosen]} at {', '.join(self._layers)}"
 
     def explain(
-        self, model: Classifier, inputs: Tensor, target: Tensor, regions: Mapping[str, Tensor], current: Pass
+        self, model: TaskModel, inputs: Tensor, target: Tensor, regions: Mapping[str, Tensor], current: Pass
     ) -> tuple[Explanation, dict[str, Tensor]]:
         if self.variant == "auto" and not self.state.get("variant") and not current.rehearsal:
             self.state["variant"] = faithful_variant(model, inputs)

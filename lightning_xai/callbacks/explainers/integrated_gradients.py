@@ -11,9 +11,9 @@ from lightning_xai.callbacks.explainers.base import Explainer
 from lightning_xai.engine.passes import Pass
 from lightning_xai.functional.explanation import Explanation
 from lightning_xai.functional.gradients.averaged import integrated_gradients
-from lightning_xai.model.classifier import Classifier
 from lightning_xai.records.names import check_count
 from lightning_xai.records.report import Report
+from lightning_xai.tasks.base import TaskModel
 
 
 class IntegratedGradients(Explainer):
@@ -43,7 +43,7 @@ class IntegratedGradients(Explainer):
         return [*super().scalar_names(trainer), "completeness_error"]
 
     def explain(
-        self, model: Classifier, inputs: Tensor, target: Tensor, regions: Mapping[str, Tensor], current: Pass
+        self, model: TaskModel, inputs: Tensor, target: Tensor, regions: Mapping[str, Tensor], current: Pass
     ) -> tuple[Explanation, dict[str, Tensor]]:
         steps = 1 if current.rehearsal else self.steps
         result = integrated_gradients(

@@ -13,8 +13,8 @@ from lightning_xai.engine.passes import Pass
 from lightning_xai.functional.explanation import Explanation
 from lightning_xai.functional.perturbation.lime import check_options, lime
 from lightning_xai.maskers.base import Masker
-from lightning_xai.model.classifier import Classifier
 from lightning_xai.records.report import Report
+from lightning_xai.tasks.base import TaskModel
 
 _REHEARSED_SAMPLES = 16
 
@@ -68,7 +68,7 @@ class LIME(Explainer):
         return [*super().scalar_names(trainer), "fit", "noise"]
 
     def explain(
-        self, model: Classifier, inputs: Any, target: Tensor, regions: Mapping[str, Tensor], current: Pass
+        self, model: TaskModel, inputs: Any, target: Tensor, regions: Mapping[str, Tensor], current: Pass
     ) -> tuple[Explanation, dict[str, Tensor]]:
         result = lime(
             model,

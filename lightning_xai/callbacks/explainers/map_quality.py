@@ -19,9 +19,9 @@ from lightning_xai.functional.map_quality import (
     name_methods,
     overall_gain,
 )
-from lightning_xai.model.classifier import Classifier
 from lightning_xai.records.names import escape, suggest
 from lightning_xai.records.report import Curves, Report, Table
+from lightning_xai.tasks.base import TaskModel
 
 _CHECKS = ("deletion_gain", "insertion_gain", "randomised", "agreement", "pointing")
 
@@ -72,7 +72,7 @@ class MapQuality(Prober):
     def finish(self, current: Pass) -> None:
         super().finish(current)
 
-        def check(model: Classifier, inputs: Any, probes: list[Sample]) -> list[dict[tuple[str, str], Any]]:
+        def check(model: TaskModel, inputs: Any, probes: list[Sample]) -> list[dict[tuple[str, str], Any]]:
             labels, regions = labels_and_regions(probes)
             found = map_quality(
                 model,

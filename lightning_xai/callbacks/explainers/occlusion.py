@@ -17,10 +17,9 @@ from lightning_xai.engine.passes import Pass
 from lightning_xai.functional.explanation import Explanation
 from lightning_xai.functional.perturbation.occlusion import occlusion, region_combinations
 from lightning_xai.maskers.base import Masker
-from lightning_xai.model.classifier import Classifier
-from lightning_xai.model.outputs import Score
 from lightning_xai.records.names import check_choice, escape
 from lightning_xai.records.report import Report, Table
+from lightning_xai.tasks.base import Score, TaskModel
 
 _AGREEMENT = "agreement/"
 
@@ -75,7 +74,7 @@ class Occlusion(Explainer):
         return [*super().scalar_names(trainer), *drops, *["agreement"] * several]
 
     def explain(
-        self, model: Classifier, inputs: Tensor, target: Tensor, regions: Mapping[str, Tensor], current: Pass
+        self, model: TaskModel, inputs: Tensor, target: Tensor, regions: Mapping[str, Tensor], current: Pass
     ) -> tuple[Explanation, dict[str, Tensor]]:
         if self.uses_masker(current):
             masker = self.masker_for(inputs, current)

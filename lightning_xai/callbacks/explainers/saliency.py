@@ -11,10 +11,9 @@ from lightning_xai.callbacks.explainers.base import Explainer
 from lightning_xai.engine.passes import Pass
 from lightning_xai.functional.explanation import Explanation, PartsExplanation
 from lightning_xai.functional.gradients.saliency import saliency
-from lightning_xai.model.classifier import Classifier
-from lightning_xai.model.outputs import Score
 from lightning_xai.records.columns import to_numpy
 from lightning_xai.records.names import check_choice
+from lightning_xai.tasks.base import Score, TaskModel
 
 
 class Saliency(Explainer):
@@ -37,7 +36,7 @@ class Saliency(Explainer):
         return "Saliency"
 
     def explain(
-        self, model: Classifier, inputs: Tensor, target: Tensor, regions: Mapping[str, Tensor], current: Pass
+        self, model: TaskModel, inputs: Tensor, target: Tensor, regions: Mapping[str, Tensor], current: Pass
     ) -> tuple[Explanation, dict[str, Tensor]]:
         if not isinstance(inputs, Tensor):
             raise TypeError("Saliency needs a tensor, and strings have no gradient. Use Occlusion or LIME.")

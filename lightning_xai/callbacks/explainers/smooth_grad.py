@@ -9,8 +9,8 @@ from lightning_xai.callbacks.explainers.base import Explainer
 from lightning_xai.engine.passes import Pass
 from lightning_xai.functional.explanation import Explanation
 from lightning_xai.functional.gradients.averaged import smooth_grad
-from lightning_xai.model.classifier import Classifier
 from lightning_xai.records.names import check_count
+from lightning_xai.tasks.base import TaskModel
 
 
 class SmoothGrad(Explainer):
@@ -36,7 +36,7 @@ class SmoothGrad(Explainer):
         return "SmoothGrad"
 
     def explain(
-        self, model: Classifier, inputs: Tensor, target: Tensor, regions: Mapping[str, Tensor], current: Pass
+        self, model: TaskModel, inputs: Tensor, target: Tensor, regions: Mapping[str, Tensor], current: Pass
     ) -> tuple[Explanation, dict[str, Tensor]]:
         count, seed = 1 if current.rehearsal else self.num_samples, current.recorder.seed
         return smooth_grad(

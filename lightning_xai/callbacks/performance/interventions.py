@@ -18,12 +18,10 @@ from lightning_xai.functional.perturbation.interventions import (
     Answers,
     Effect,
     check_conditions,
-    check_pixels,
+    under_conditions,
 )
-from lightning_xai.functional.perturbation.perturbing import Condition, ConditionBatch, perturb
-from lightning_xai.model.batching import choose_batch_size, chunks, logits_in_batches
-from lightning_xai.model.outputs import predict
-from lightning_xai.model.speedups.tuning import tuned
+from lightning_xai.functional.perturbation.perturbing import Condition, ConditionBatch
+from lightning_xai.model.batching import chunks
 from lightning_xai.records import ledger
 from lightning_xai.records.columns import group_codes
 from lightning_xai.records.names import escape
@@ -91,16 +89,14 @@ class Interventions(Observer):
     def measure(self, batch: Batch, current: Pass) -> Mapping[str, Any]:
         if not isinstance(batch.inputs, Tensor):
             raise TypeError("Interventions needs the inputs as a tensor. Point Recorder(inputs=...) at one.")
-        check_pixels(batch.inputs, current.space)
         samples = ConditionBatch(batch.inputs, batch.labels, batch.ids, batch.attributes, batch.regions)
-        size = choose_batch_size(batch.inputs, self.batch_size)
-        columns: dict[str, Any] = {"score": Answers.of(batch.logits, batch.labels).scores}
+        columns: dict[str, Any] = {"score": Answers.of(batch.model.task, batch.logits, batch.labels).scores}
 
         def ask_references(inputs: Tensor, prefix: str) -> None:
             for key, reference in self._references.items():
                 if reference.run is None:
-                    columns[f"{prefix}prediction@{escape(key)}"] = predict(
-                        reference.logits(inputs, batch, current)
+                    columns[f"{prefix}prediction@{escape(key)}"] = reference.predictions(
+                        inputs, batch, current
                     )
 
         reservoir = current.reservoir(f"{self.name}/examples", _EXAMPLES, stratified=True)
@@ -108,18 +104,16 @@ class Interventions(Observer):
         # Which rows may be shown is settled first, so that only those outlive their condition's turn.
         reservoir.offer(batch, notes=lambda row: pictures.setdefault(row, {}))
         ask_references(batch.inputs, "")
-        for name, condition in self.conditions.items():
-            with batch.model.observed():
-                changed = perturb(name, condition, samples, current.space, current.recorder.seed)
-                model = tuned(batch.model, changed, len(changed))
-                after = Answers.of(logits_in_batches(model, changed, size), batch.labels)
-            columns |= {
-                f"{escape(name)}/prediction": after.predictions,
-                f"{escape(name)}/score": after.scores,
-            }
-            ask_references(changed, f"{escape(name)}/")
-            for row, notes in pictures.items():
-                notes[name] = (changed[row].to("cpu", copy=True), int(after.predictions[row]))
+        with batch.model.observed():
+            before, seed = batch.results.prediction, current.recorder.seed
+            for name, changed, after in under_conditions(
+                batch.model, samples, before, self.conditions, current.space, seed, self.batch_size
+            ):
+                prefix = f"{escape(name)}/"
+                columns |= {f"{prefix}prediction": after.predictions, f"{prefix}score": after.scores}
+                ask_references(changed, prefix)
+                for row, notes in pictures.items():
+                    notes[name] = (changed[row].to("cpu", copy=True), int(after.predictions[row]))
         return columns
 
     def _column(self, rows: pa.Table, condition: str | None, figure: str) -> np.ndarray:

@@ -16,7 +16,6 @@ from lightning_xai.callbacks.references import Reference, ReferenceSource
 from lightning_xai.engine.passes import Pass
 from lightning_xai.engine.ranks import on_first_rank
 from lightning_xai.engine.samples import Batch
-from lightning_xai.model.outputs import predict
 from lightning_xai.records import ledger
 from lightning_xai.records.columns import group_codes, id_keys, to_numpy
 from lightning_xai.records.pairing import PairedTable, paired_errors
@@ -123,7 +122,7 @@ class PairedErrors(Observer):
     def measure(self, batch: Batch, current: Pass) -> Mapping[str, Any]:
         columns = {}
         if self._reference is not None and self.calls_model:
-            columns["reference"] = to_numpy(predict(self._reference.logits(batch.inputs, batch, current)))
+            columns["reference"] = to_numpy(self._reference.predictions(batch.inputs, batch, current))
             was_wrong = columns["reference"] != batch.results.label
         elif earlier := current.notes.get(self.name):
             was_wrong = earlier.was_wrong(batch.ids)

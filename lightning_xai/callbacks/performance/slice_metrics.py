@@ -21,11 +21,11 @@ from lightning_xai.functional.slices.metrics import (
     slice_metrics,
     worst_slice,
 )
-from lightning_xai.model.outputs import log_probabilities
 from lightning_xai.records import ledger
 from lightning_xai.records.names import escape
 from lightning_xai.records.report import Matrix, Report, Table
 from lightning_xai.stats.intervals import check_confidence
+from lightning_xai.tasks.classification.task import log_probabilities
 
 _MOST_DRAWN_CLASSES = 20
 

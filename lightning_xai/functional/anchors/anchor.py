@@ -14,17 +14,19 @@ from lightning_xai.maskers.base import Masker, Parts
 from lightning_xai.maskers.rules import Rules
 from lightning_xai.maskers.tabular.rows import RowParts
 from lightning_xai.model.batching import chunks
-from lightning_xai.model.classifier import Classifier, Model
-from lightning_xai.model.outputs import NO_PREDICTION, Outputs, predict
 from lightning_xai.model.pixels import PixelSpace
+from lightning_xai.model.predictor import Model
+from lightning_xai.records.ledger import NO_PREDICTION
 from lightning_xai.records.names import check_count
 from lightning_xai.records.report import Card
 from lightning_xai.render.html import to_html
 from lightning_xai.render.parts import anchor_card
+from lightning_xai.tasks.base import TaskModel
+from lightning_xai.tasks.classification.scores import Outputs
 
 AnchorStatus = Literal["found", "no condition needed", "no anchor found"]
 _EXAMPLES, _LEAST_BUDGET, _ROWS_TOGETHER = 5, 10, 64
-_OWN_QUERIES = 3  # the sample itself, and two more to learn whether the model returns probabilities
+_OWN_QUERIES = 3  # kept back from the budget, for the sample itself and for checking a faster way
 
 
 @dataclass(frozen=True)
@@ -144,20 +146,20 @@ def anchors(
         batch_size: As in `lime`.
 
     Example:
-        >>> model = lambda texts: np.array([1.0 if "good" in text else -1.0 for text in texts])
+        >>> model = lambda texts: np.array([[0.0, 1.0] if "good" in text else [1.0, 0.0] for text in texts])
         >>> print(anchors(model, ["This is a good book"], class_names=["bad", "fine"])[0])
         IF good THEN fine
     """
     check_options(threshold, delta, beam, budget, max_length)
     results: list[Anchor] = []
     with masked(model, inputs, masker, None, outputs, batch_size) as batch:
-        predictions = predict(batch.logits).tolist()
+        predictions = batch.model.task.predict(batch.logits).tolist()
         # Rows share their background, so one call of the model can serve the searches of many.
         together = _ROWS_TOGETHER if isinstance(batch.parts[0], RowParts) and not batch.model.extras else 1
         real, allowed = None, budget or batch.parts[0].budget
         for rows in chunks(len(predictions), together):
             group, own = batch.parts[rows], batch.model.rows([rows.start])
-            ask = partial(group[0].score, own, ask=Classifier.predictions, batch_size=batch_size)
+            ask = partial(group[0].score, own, ask=TaskModel.predictions, batch_size=batch_size)
             rules = [parts.rules() for parts in group]
             if real is None or together == 1:
                 known = rules[0].real_samples(allowed // 4)

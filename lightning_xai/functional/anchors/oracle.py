@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from lightning_xai.model.outputs import NO_PREDICTION
+from lightning_xai.records.ledger import NO_PREDICTION
 
 T = TypeVar("T")
 Asking = Generator[np.ndarray, np.ndarray, T]  # yields neighbours, and is sent the model's predictions

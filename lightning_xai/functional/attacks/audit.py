@@ -7,11 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_xai.functional.attacks.base import AttackedBatch, Audit, Norm, as_attacked
+from lightning_xai.functional.attacks.base import AttackedBatch, Audit, Norm
 from lightning_xai.functional.explanation import Classes
-from lightning_xai.model.classifier import Model
 from lightning_xai.model.pixels import Bounds, Normalize, PixelSpace
+from lightning_xai.model.predictor import Model
 from lightning_xai.records.names import check_count
+from lightning_xai.tasks.classification.task import classifier
 
 _SCALES = (1 / 8, 1, 1 / 64)  # of epsilon; half precision needs the second, and a very curved model the third
 _TOLERANCE, _BISECTIONS = 10, 8
@@ -77,9 +78,9 @@ def smallest_epsilon(
     It is 0 for a sample that is wrong already, and infinite where even a step across the whole range of the
     pixels is not enough. Costs a gradient and nine forward passes per sample. The arguments are `pgd`'s.
     """
-    space, classifier = PixelSpace.of(normalize, bounds), as_attacked(model, inputs)
-    with classifier.observed():
-        batch = AttackedBatch(classifier, inputs, labels, (0.0,), space, norm, batch_size)
+    space, wrapped = PixelSpace.of(normalize, bounds), classifier(model)
+    with wrapped.observed():
+        batch = AttackedBatch(wrapped, inputs, labels, (0.0,), space, norm, batch_size)
         pixels = space.to_pixels(batch.inputs).flatten(1)
         span = (
             pixels.amax(1) - pixels.amin(1)

@@ -12,19 +12,12 @@ from torch import Tensor
 
 from lightning_xai.functional.explanation import Classes
 from lightning_xai.model.batching import choose_batch_size, in_batches
-from lightning_xai.model.classifier import Classifier, Model
 from lightning_xai.model.gradients import input_gradient
-from lightning_xai.model.outputs import (
-    check_classes,
-    count_classes,
-    margin_loss,
-    per_sample_classes,
-    predict,
-    widen,
-)
+from lightning_xai.model.inputs import Layout, widen
 from lightning_xai.model.pixels import PixelSpace
 from lightning_xai.model.speedups.tuning import tuned
 from lightning_xai.records.columns import to_numpy
+from lightning_xai.tasks.base import TaskModel
 
 Norm = Literal["inf", "l2"]
 DEFAULT_EPSILONS = (1 / 255, 2 / 255, 4 / 255, 8 / 255)
@@ -105,7 +98,7 @@ class AttackedBatch:
 
     def __init__(
         self,
-        model: Classifier,
+        model: TaskModel,
         inputs: Tensor | np.ndarray,
         labels: Classes,
         budgets: tuple[float, ...],
@@ -113,30 +106,28 @@ class AttackedBatch:
         norm: Norm,
         batch_size: int | None,
     ) -> None:
-        batch = model.place(inputs)
-        if batch.ndim == 2 and not batch.is_floating_point():
-            raise TypeError(
-                "An attack moves its inputs by small amounts, so they must be floats, not token ids."
-            )
+        model, batch = model.accept(inputs)
+        model = model.for_floats(batch)
+        self._layout = model.layout or Layout()
         space.check(batch, "An attack")
         _check_resolution(model, batch, budgets, space)
         self.inputs, self._budgets, self._space, self._norm = widen(batch), budgets, space, norm
-        self.labels = per_sample_classes(labels, len(batch), "labels").to(batch.device)
+        self.labels = model.task.labels(labels, len(batch), "labels").to(batch.device)
         self._model = tuned(model, self.inputs, len(batch) * (2 + len(budgets)))
         self._size = choose_batch_size(batch, batch_size)
         self.everyone = torch.arange(len(batch), device=batch.device)
         self.clean, self.direction, self.loss, self.slope = self.ascent(self.everyone, self.inputs)
 
     def _loss(self, rows: Tensor, logits: Tensor) -> Tensor:
-        check_classes(labels := self.labels[rows], count_classes(logits), "labels")
-        return margin_loss(logits, labels)
+        self._model.task.check_labels(labels := self.labels[rows], logits)
+        return self._model.task.attack_loss(logits, labels)
 
     def ask(self, rows: Tensor, inputs: Callable[[slice], Tensor]) -> tuple[Tensor, Tensor]:
         """Return some samples' predictions and losses. `inputs` builds a few, by their place in `rows`."""
         parts = in_batches(
             lambda part: self._model.rows(rows[part])(inputs(part).clone()), len(rows), self._size
         )
-        return predict(logits := torch.cat(parts)), self._loss(rows, logits)
+        return self._model.task.predict(logits := torch.cat(parts)), self._loss(rows, logits)
 
     def ascent(self, rows: Tensor, inputs: Tensor) -> list[Tensor]:
         """Return the predictions, directions, losses and slopes at changed inputs of some samples."""
@@ -156,7 +147,12 @@ class AttackedBatch:
             if inputs is self.inputs:  # a pixel that a bound holds back adds nothing to the slope
                 pixels, space = self._space.to_pixels(inputs[part]), self._space
                 gradient *= torch.where(direction > 0, pixels < space.high - 1e-5, pixels > space.low + 1e-5)
-            return predict(logits), direction, loss(logits), (gradient * direction).flatten(1).sum(1)
+            return (
+                self._model.task.predict(logits),
+                direction,
+                loss(logits),
+                (gradient * direction).flatten(1).sum(1),
+            )
 
         return [torch.cat(pieces) for pieces in zip(*in_batches(work, len(rows), self._size), strict=True)]
 
@@ -196,16 +192,11 @@ class AttackedBatch:
             found = audit(self, self.everyone[(correct & budgets.gt(0)).any(0)], max(self._budgets))
             correct &= ~(found.broken & (budgets == budgets.max()))
         del self._model  # the result keeps this object, and must not keep the model or its folded weights
-        return Attack(self._budgets, correct, predictions, right, lost, found, adversarial)
 
+        def as_given(rows: slice | Sequence[int]) -> Tensor:
+            return torch.stack([self._layout.original(one) for one in adversarial(rows)])
 
-def as_attacked(model: Model, inputs: Tensor | np.ndarray) -> Classifier:
-    """Return a classifier that gives logits, even behind a softmax that would flatten the loss."""
-    classifier = Classifier.of(model)
-    if classifier is model:
-        return classifier
-    with classifier.observed():
-        return classifier.detect_outputs(widen(classifier.place(inputs)[:2]))
+        return Attack(self._budgets, correct, predictions, right, lost, found, as_given)
 
 
 def _per_sample(values: Tensor, like: Tensor) -> Tensor:
@@ -216,7 +207,7 @@ def _length(values: Tensor) -> Tensor:
     return _per_sample(values.flatten(1).norm(dim=1), values)
 
 
-def _check_resolution(model: Classifier, inputs: Tensor, budgets: Sequence[float], space: PixelSpace) -> None:
+def _check_resolution(model: TaskModel, inputs: Tensor, budgets: Sequence[float], space: PixelSpace) -> None:
     weight = model.weight
     if weight is None or weight.element_size() > 2 or not any(budgets):
         return

@@ -8,16 +8,11 @@ import torch
 from torch import Tensor
 
 from lightning_xai.functional.attacks.audit import auditor
-from lightning_xai.functional.attacks.base import (
-    DEFAULT_EPSILONS,
-    Attack,
-    AttackedBatch,
-    as_attacked,
-    check_epsilons,
-)
+from lightning_xai.functional.attacks.base import DEFAULT_EPSILONS, Attack, AttackedBatch, check_epsilons
 from lightning_xai.functional.explanation import Classes
-from lightning_xai.model.classifier import Model
 from lightning_xai.model.pixels import Bounds, Normalize, PixelSpace
+from lightning_xai.model.predictor import Model
+from lightning_xai.tasks.classification.task import classifier
 
 
 def fgsm(
@@ -58,9 +53,9 @@ def fgsm(
         [[True], [False]]
     """
     space = PixelSpace.of(normalize, bounds)
-    budgets, classifier = check_epsilons(epsilons, space), as_attacked(model, inputs)
-    with classifier.observed():
-        batch = AttackedBatch(classifier, inputs, labels, budgets, space, "inf", batch_size)
+    budgets, wrapped = check_epsilons(epsilons, space), classifier(model)
+    with wrapped.observed():
+        batch = AttackedBatch(wrapped, inputs, labels, budgets, space, "inf", batch_size)
         after = [
             batch.ask(batch.everyone, partial(batch.one_step, epsilon=e))[0] if e else batch.clean
             for e in budgets

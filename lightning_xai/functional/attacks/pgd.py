@@ -12,13 +12,13 @@ from lightning_xai.functional.attacks.base import (
     Attack,
     AttackedBatch,
     Norm,
-    as_attacked,
     check_epsilons,
 )
 from lightning_xai.functional.explanation import Classes
-from lightning_xai.model.classifier import Model
 from lightning_xai.model.pixels import Bounds, Normalize, PixelSpace
+from lightning_xai.model.predictor import Model
 from lightning_xai.records.names import check_choice, check_count
+from lightning_xai.tasks.classification.task import classifier
 
 _VALUES_AT_ONCE = 2**24
 
@@ -78,9 +78,9 @@ def pgd(
     """
     check_options(steps, step_size, norm, restarts)
     space = PixelSpace.of(normalize, bounds)
-    budgets, classifier = check_epsilons(epsilons, space, norm), as_attacked(model, inputs)
-    with classifier.observed():
-        batch = AttackedBatch(classifier, inputs, labels, budgets, space, norm, batch_size)
+    budgets, wrapped = check_epsilons(epsilons, space, norm), classifier(model)
+    with wrapped.observed():
+        batch = AttackedBatch(wrapped, inputs, labels, budgets, space, norm, batch_size)
         starts = _starts(batch.inputs[0], norm, restarts, seed) if random_start else [0 * batch.inputs[0]]
         worst, predicted, found = batch.inputs.clone(), batch.clean.clone(), {}
 

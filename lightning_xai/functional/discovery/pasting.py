@@ -11,15 +11,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_xai.functional.gradients.saliency import saliency
+from lightning_xai.functional.perturbation.masking import default_masker
 from lightning_xai.functional.perturbation.window_scores import Replacer
 from lightning_xai.functional.perturbation.windows import Size, Windows
 from lightning_xai.maskers.base import Masker
 from lightning_xai.maskers.tabular.rows import RowParts
 from lightning_xai.maskers.text.masker import TextMasker, TextParts
 from lightning_xai.model.batching import choose_batch_size, logits_in_batches
-from lightning_xai.model.classifier import Classifier, take
-from lightning_xai.model.outputs import predict
+from lightning_xai.model.inputs import kind_of, take
 from lightning_xai.records.columns import to_numpy
+from lightning_xai.tasks.base import TaskModel
 
 PEAK = "each sample's own peak"
 _MOST_WORDS, _LEAST_TEXTS = 64, 3
@@ -89,16 +90,15 @@ class WindowPaster:
         names, boxes = [*names, *[PEAK] * self._peaks], [*boxes, *[None] * self._peaks]
         self.candidates = Candidates(names, boxes, labels[self.donors, None].repeat(len(names), 1))
 
-    def predictions(self, model: Classifier, rows: np.ndarray, batch_size: int | None) -> np.ndarray:
+    def predictions(self, model: TaskModel, rows: np.ndarray, batch_size: int | None) -> np.ndarray:
         """Return the (rows, candidates) predictions. `model` has the extras of those rows."""
         inputs, donors = take(self._inputs, rows), take(self._inputs, self.donors[rows])
         if hasattr(inputs, "iloc"):
             groups = [inputs.columns[self._owners == owner] for owner in range(self._owners.max() + 1)]
             pasted = (inputs.assign(**{name: donors[name].array for name in group}) for group in groups)
             return np.column_stack([model.predictions(frame) for frame in pasted])
-        as_arrays = isinstance(inputs, np.ndarray) and model.module is None
         inputs, donors = model.place(inputs), model.place(donors)
-        replacer = Replacer(model, inputs, lambda sample, logits: predict(logits), batch_size, as_arrays)
+        replacer = Replacer(model, inputs, lambda sample, logits: model.task.predict(logits), batch_size)
         if self._windows is None:
             owners = torch.as_tensor(self._owners, device=inputs.device)
             return to_numpy(
@@ -109,10 +109,10 @@ class WindowPaster:
             moved = logits_in_batches(
                 model, self.at_peaks(model, inputs, donors), choose_batch_size(inputs, batch_size)
             )
-            predicted = torch.column_stack([predicted, predict(moved)])
+            predicted = torch.column_stack([predicted, model.task.predict(moved)])
         return to_numpy(predicted)
 
-    def at_peaks(self, model: Classifier, inputs: Tensor, donors: Tensor) -> Tensor:
+    def at_peaks(self, model: TaskModel, inputs: Tensor, donors: Tensor) -> Tensor:
         """Return images with the most salient window of each replaced by its donor's most salient one."""
         assert self._windows is not None
         (height, width), pasted = self._windows.size, inputs.clone()
@@ -148,7 +148,7 @@ class WordPaster:
         names = [f"the word {word!r}" for word in self._words]
         self.candidates = Candidates(names, [None] * len(names), np.tile(classes, (len(labels), 1)))
 
-    def predictions(self, model: Classifier, rows: np.ndarray, batch_size: int | None) -> np.ndarray:
+    def predictions(self, model: TaskModel, rows: np.ndarray, batch_size: int | None) -> np.ndarray:
         """Return the (rows, candidates) predictions; -1 for a text that has no word to give up."""
         predicted = np.full((len(rows), len(self._words)), -1)
         for place, row in enumerate(rows.tolist()):
@@ -158,6 +158,17 @@ class WordPaster:
                 )
                 neighbours = np.column_stack([masks, np.arange(len(masks))])
                 predicted[place] = parts.replacing(self._words).score(
-                    model.rows([place]), neighbours, Classifier.predictions, batch_size
+                    model.rows([place]), neighbours, TaskModel.predictions, batch_size
                 )
         return predicted
+
+
+def paster_for(
+    inputs: Any, labels: np.ndarray, right: np.ndarray, seed: int, masker: Masker | None, **windows: Any
+) -> WindowPaster | WordPaster:
+    """Return what pastes parts of this kind of data. `windows` are the options of a `WindowPaster`."""
+    if masker is None and kind_of(inputs) in ("texts", "integers") and windows["window"] is None:
+        masker = default_masker(inputs)
+    if isinstance(masker, TextMasker):
+        return WordPaster(inputs, labels, seed, masker)
+    return WindowPaster(inputs, labels, right, seed, masker=masker, **windows)

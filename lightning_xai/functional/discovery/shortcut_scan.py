@@ -4,19 +4,21 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
-from lightning_xai.functional.discovery.pasting import Candidates, WindowPaster, WordPaster
+from lightning_xai.functional.discovery.pasting import Candidates, paster_for
 from lightning_xai.functional.explanation import Classes
-from lightning_xai.functional.perturbation.masking import holds_texts
 from lightning_xai.functional.perturbation.windows import Size
 from lightning_xai.maskers.base import Masker
-from lightning_xai.maskers.text.masker import TextMasker
 from lightning_xai.model.batching import logits_in_batches
-from lightning_xai.model.classifier import Classifier, Model
-from lightning_xai.model.outputs import Outputs, check_classes, count_classes, per_sample_classes, predict
+from lightning_xai.model.inputs import kind_of
+from lightning_xai.model.predictor import Model
 from lightning_xai.model.speedups.tuning import tuned
 from lightning_xai.records.columns import group_codes, to_numpy
 from lightning_xai.stats.intervals import rates
+from lightning_xai.tasks.classification.labels import per_sample_classes
+from lightning_xai.tasks.classification.scores import Outputs
+from lightning_xai.tasks.classification.task import classifier
 
 _CLEAN_BATCH = 32
 
@@ -47,22 +49,6 @@ class Cue:
     count: int
     by_class: dict[int, float] = field(repr=False)
     followers: np.ndarray = field(repr=False, compare=False)
-
-
-def paster_for(
-    inputs: Any,
-    labels: np.ndarray,
-    right: np.ndarray,
-    seed: int,
-    window: Size | None,
-    stride: Size | None,
-    masker: Masker | None,
-    peaks: bool,
-) -> WindowPaster | WordPaster:
-    """Return what pastes parts of this kind of data."""
-    if isinstance(masker, TextMasker) or holds_texts(inputs):
-        return WordPaster(inputs, labels, seed, masker if isinstance(masker, TextMasker) else TextMasker())
-    return WindowPaster(inputs, labels, right, seed, window, stride, masker, peaks)
 
 
 def rank_cues(
@@ -98,7 +84,7 @@ def shortcut_scan(
     masker: Masker | None = None,
     peaks: bool = False,
     groups: Any = None,
-    outputs: Outputs = "logits",
+    outputs: Outputs | None = None,
     seed: int = 0,
     batch_size: int | None = None,
 ) -> list[Cue]:
@@ -123,23 +109,31 @@ def shortcut_scan(
 
     Example:
         >>> rows = np.array([[0.3, -1.0], [0.5, 1.0]])
-        >>> [(cue.name, cue.follow_rate) for cue in shortcut_scan(lambda x: x[:, 1], rows, [0, 1])]
+        >>> cues = shortcut_scan(lambda x: x[:, 1], rows, [0, 1], outputs="logits")
+        >>> [(cue.name, cue.follow_rate) for cue in cues]
         [('x1', 1.0), ('x0', 0.0)]
     """
-    truth, classifier = per_sample_classes(labels, len(inputs), "labels"), Classifier.of(model, outputs)
-    classifier, inputs = (
-        masker.adapt(classifier) if masker else classifier,
-        list(inputs) if holds_texts(inputs) else inputs,
+    truth, wrapped = per_sample_classes(labels, len(inputs), "labels"), classifier(model, outputs)
+    wrapped, inputs = (
+        masker.adapt(wrapped) if masker else wrapped,
+        list(inputs) if kind_of(inputs) == "texts" else inputs,
     )
-    with classifier.observed():
-        if isinstance(inputs, np.ndarray) and classifier.module is not None:
-            inputs = classifier.place(inputs)
-        logits = logits_in_batches(classifier, inputs, batch_size or _CLEAN_BATCH)
-        check_classes(truth, count_classes(logits), "labels")
-        before = to_numpy(predict(logits))
+    with wrapped.observed():
+        if isinstance(inputs, Tensor | np.ndarray) and kind_of(inputs) != "texts":
+            wrapped, inputs = wrapped.accept(inputs, keep_arrays=True)
+        logits = logits_in_batches(wrapped, inputs, batch_size or _CLEAN_BATCH)
+        wrapped.task.check_labels(truth, logits)
+        before = to_numpy(wrapped.task.predict(logits))
         paster = paster_for(
-            inputs, truth.numpy(), before == truth.numpy(), seed, window, stride, masker, peaks
+            inputs,
+            truth.numpy(),
+            before == truth.numpy(),
+            seed,
+            masker,
+            window=window,
+            stride=stride,
+            peaks=peaks,
         )
-        faster = tuned(classifier, inputs, paster.candidates.classes.size)
+        faster = tuned(wrapped, inputs, paster.candidates.classes.size)
         after = paster.predictions(faster, np.arange(len(inputs)), batch_size)
     return rank_cues(paster.candidates, truth.numpy(), before, after, group_codes(groups, len(inputs)))

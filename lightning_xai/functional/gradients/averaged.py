@@ -10,11 +10,13 @@ from torch import Tensor
 from lightning_xai.functional.explanation import Classes, Explanation
 from lightning_xai.maskers.fills import Fill, fill_for
 from lightning_xai.model.batching import choose_batch_size, in_batches, logits_in_batches
-from lightning_xai.model.classifier import Classifier, Model
 from lightning_xai.model.gradients import input_gradient
-from lightning_xai.model.outputs import per_sample_classes, resolve_target, target_score, widen
+from lightning_xai.model.inputs import kind_of, widen
+from lightning_xai.model.predictor import Model
 from lightning_xai.model.speedups.tuning import tuned
 from lightning_xai.records.names import check_count
+from lightning_xai.tasks.base import TaskModel
+from lightning_xai.tasks.classification.task import classifier
 
 
 @dataclass(frozen=True)
@@ -35,22 +37,19 @@ class _Averager:
 
     def __init__(
         self,
-        model: Classifier,
+        model: TaskModel,
         inputs: Tensor | np.ndarray,
         target: Classes | None,
         count: int,
         batch_size: int | None,
     ) -> None:
-        batch = model.place(inputs)
-        if batch.ndim == 2 and not batch.is_floating_point():
-            raise TypeError(
-                "This method moves the inputs by small amounts, so they must be floats, not token ids."
-            )
+        model, batch = model.accept(inputs)
+        model = model.for_floats(batch)
         self.inputs, self._count, self._size = widen(batch), count, choose_batch_size(batch, batch_size)
         self._model = tuned(model, self.inputs, 2 * count * len(batch))
         self.logits = self.ask(self.inputs)
-        self.target = resolve_target(
-            None if target is None else per_sample_classes(target, len(batch), "target"), self.logits
+        self.target = model.task.target(
+            None if target is None else model.task.labels(target, len(batch), "target"), self.logits
         )
 
     def ask(self, inputs: Tensor) -> Tensor:
@@ -68,7 +67,7 @@ class _Averager:
             _, gradient = input_gradient(
                 self._model.rows(sample),
                 point(sample, index),
-                lambda logits: target_score(logits, self.target[sample], "logit"),
+                lambda logits: self._model.task.score(logits, self.target[sample]),
             )
             total.index_add_(0, sample, term(index, gradient).contiguous())
 
@@ -103,8 +102,8 @@ def integrated_gradients(
         [[3.0, 3.0]]
     """
     check_count("steps", steps)
-    with (classifier := Classifier.of(model)).observed():
-        averager = _Averager(classifier, inputs, target, steps, batch_size)
+    with (wrapped := classifier(model)).observed():
+        averager = _Averager(wrapped, inputs, target, steps, batch_size)
         end, start = averager.inputs, fill_for(averager.inputs, baseline, "baseline")
         nodes, weights = (
             end.new_tensor(part).view(-1, *[1] * (end.ndim - 1))
@@ -115,10 +114,9 @@ def integrated_gradients(
             lambda index, gradient: gradient * weights[index] / 2,
         )
         scores = [
-            target_score(logits, averager.target, "logit")
-            for logits in (averager.logits, averager.ask(start))
+            wrapped.task.score(logits, averager.target) for logits in (averager.logits, averager.ask(start))
         ]
-        difference, maps = scores[0] - scores[1], values.sum(1) if end.ndim >= 4 else values
+        difference, maps = scores[0] - scores[1], values.sum(1) if kind_of(end) == "images" else values
         return IntegratedExplanation(
             maps, averager.target, averager.logits, difference, maps.flatten(1).sum(1) - difference
         )
@@ -148,8 +146,8 @@ def smooth_grad(
         batch_size: As in `saliency`.
     """
     check_count("num_samples", num_samples)
-    with (classifier := Classifier.of(model)).observed():
-        averager = _Averager(classifier, inputs, target, num_samples, batch_size)
+    with (wrapped := classifier(model)).observed():
+        averager = _Averager(wrapped, inputs, target, num_samples, batch_size)
         clean, generator = averager.inputs, torch.Generator().manual_seed(seed)
         noise = torch.randn(num_samples, *clean.shape[1:], generator=generator).to(clean)
         span = (clean.flatten(1).amax(1) - clean.flatten(1).amin(1)).view(-1, *[1] * (clean.ndim - 1))
@@ -158,4 +156,6 @@ def smooth_grad(
             lambda sample, index: clean[sample] + scale[sample] * noise[index],
             lambda index, gradient: gradient.abs() / num_samples,
         )
-        return Explanation(values.amax(1) if clean.ndim >= 4 else values, averager.target, averager.logits)
+        return Explanation(
+            values.amax(1) if kind_of(clean) == "images" else values, averager.target, averager.logits
+        )

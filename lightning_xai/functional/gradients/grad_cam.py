@@ -10,11 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_xai.functional.explanation import Classes, Explanation, explain_in_batches
-from lightning_xai.model.classifier import Classifier, Model
 from lightning_xai.model.layers import Layer, Site, find_sites, read_sites
-from lightning_xai.model.outputs import resolve_target, target_score
+from lightning_xai.model.predictor import Model
 from lightning_xai.model.speedups.tuning import tuned
 from lightning_xai.records.names import check_choice
+from lightning_xai.tasks.base import TaskModel
+from lightning_xai.tasks.classification.task import classifier
 
 Variant = Literal["grad_cam", "hires_cam", "grad_cam++"]
 VARIANT_NAMES = {"grad_cam": "Grad-CAM", "hires_cam": "HiResCAM", "grad_cam++": "Grad-CAM++"}
@@ -61,7 +62,7 @@ def grad_cam(
     (Chattopadhay et al., 2018). Costs one forward pass, and a backward pass as far as the layer.
 
     Args:
-        model: A module that returns logits.
+        model: A module that returns logits or probabilities.
         inputs: As in `saliency`.
         target: As in `saliency`.
         layer: A submodule, its name or the end of its name, or a list of these. By default the last
@@ -76,17 +77,17 @@ def grad_cam(
     """
     check_choice("variant", variant, _WEIGHTS)
 
-    def explain(model: Classifier, batch: Tensor, classes: Tensor | None) -> list[Tensor]:
+    def explain(model: TaskModel, batch: Tensor, classes: Tensor | None) -> list[Tensor]:
         logits, pairs = _read(model, batch, sites, classes)
         maps = [(_WEIGHTS[variant](a, g) * a).sum(1).relu() for a, g in pairs]
         grids = [values.unflatten(1, site.grid) for values, site in zip(maps, sites, strict=True)]
-        return [resolve_target(classes, logits), logits, *grids]
+        return [model.task.target(classes, logits), logits, *grids]
 
-    classifier = Classifier.of(model)
-    with classifier.observed():
-        inputs = classifier.place(inputs)
-        sites = find_sites(classifier, inputs, layer)
-        faster = tuned(classifier, inputs, len(inputs), [site.module for site in sites])
+    wrapped = classifier(model)
+    with wrapped.observed():
+        wrapped, inputs = wrapped.accept(inputs)
+        sites = find_sites(wrapped, inputs, layer)
+        faster = tuned(wrapped, inputs, len(inputs), [site.module for site in sites])
         classes, logits, *maps = explain_in_batches(faster, inputs, target, batch_size, explain)
         layers = {site.name: values for site, values in zip(sites, maps, strict=True)}
         return CamExplanation(_combine(maps), classes, logits, layers)
@@ -99,11 +100,11 @@ def faithful_variant(model: Model, inputs: Tensor | np.ndarray) -> Variant | Non
     the signs differ by position and cancel in the mean, so HiResCAM is returned. On a transformer's tokens
     HiResCAM follows the few that attention reads, which are often background, so they get Grad-CAM.
     """
-    classifier = Classifier.of(model)
-    with classifier.observed():
-        inputs = classifier.place(inputs)[:4]
-        sites = find_sites(classifier, inputs, None)
-        ((_, gradient),) = _read(classifier.rows(slice(4)), inputs, sites, None)[1]
+    wrapped = classifier(model)
+    with wrapped.observed():
+        wrapped, inputs = wrapped.accept(inputs[:4])
+        sites = find_sites(wrapped, inputs, None)
+        ((_, gradient),) = _read(wrapped.rows(slice(4)), inputs, sites, None)[1]
     total = float(gradient.abs().sum())
     if not total > 0:
         return None
@@ -112,10 +113,10 @@ def faithful_variant(model: Model, inputs: Tensor | np.ndarray) -> Variant | Non
 
 
 def _read(
-    model: Classifier, batch: Tensor, sites: Sequence[Site], classes: Tensor | None
+    model: TaskModel, batch: Tensor, sites: Sequence[Site], classes: Tensor | None
 ) -> tuple[Tensor, list[tuple[Tensor, Tensor]]]:
     logits, read = read_sites(
-        model, batch, sites, lambda logits: target_score(logits, resolve_target(classes, logits), "logit")
+        model, batch, sites, lambda logits: model.task.score(logits, model.task.target(classes, logits))
     )
     pairs = []
     for site, (activation, gradient) in zip(sites, read, strict=True):

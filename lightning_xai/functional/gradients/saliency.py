@@ -4,10 +4,12 @@ import numpy as np
 from torch import Tensor
 
 from lightning_xai.functional.explanation import Classes, Explanation, explain_in_batches
-from lightning_xai.model.classifier import Classifier, Model
 from lightning_xai.model.gradients import embedding_gradient, input_gradient
-from lightning_xai.model.outputs import Score, resolve_target, target_score
+from lightning_xai.model.inputs import kind_of
+from lightning_xai.model.predictor import Model
 from lightning_xai.model.speedups.tuning import tuned
+from lightning_xai.tasks.base import Score, TaskModel
+from lightning_xai.tasks.classification.task import classifier
 
 
 def saliency(
@@ -23,7 +25,7 @@ def saliency(
     For token ids it is the gradient by each token's embedding. Costs one forward and one backward pass.
 
     Args:
-        model: A module or differentiable function that returns logits.
+        model: A module or differentiable function that returns logits or probabilities.
         inputs: A batch as the model reads it, (N, C, H, W) for images.
         target: The class to explain, for all samples or for each; by default the predicted one.
         score: `"logit"` or `"probability"`.
@@ -35,16 +37,22 @@ def saliency(
         [[[3.0, 0.0], [0.0, 0.0]]]
     """
 
-    def explain(model: Classifier, batch: Tensor, classes: Tensor | None) -> list[Tensor]:
-        tokens = batch.ndim == 2 and not batch.is_floating_point()
+    def explain(model: TaskModel, batch: Tensor, classes: Tensor | None) -> list[Tensor]:
+        tokens, task = kind_of(batch) == "integers", model.task
         logits, gradient = (embedding_gradient if tokens else input_gradient)(
-            model, batch, lambda logits: target_score(logits, resolve_target(classes, logits), score)
+            model, batch, lambda logits: task.score(logits, task.target(classes, logits), score)
         )
-        values = gradient.abs().amax(2 if tokens else 1) if tokens or batch.ndim >= 4 else gradient.abs()
-        return [values, resolve_target(classes, logits), logits]
+        values = (
+            gradient.abs().amax(2 if tokens else 1)
+            if tokens or kind_of(batch) == "images"
+            else gradient.abs()
+        )
+        return [values, task.target(classes, logits), logits]
 
-    classifier = Classifier.of(model)
-    with classifier.observed():
-        inputs = classifier.place(inputs)
-        faster = tuned(classifier, inputs, 2 * len(inputs))
+    wrapped = classifier(model)
+    with wrapped.observed():
+        wrapped, inputs = wrapped.accept(inputs)
+        if kind_of(inputs) != "integers":
+            wrapped = wrapped.for_floats(inputs)
+        faster = tuned(wrapped, inputs, 2 * len(inputs))
         return Explanation(*explain_in_batches(faster, inputs, target, batch_size, explain))

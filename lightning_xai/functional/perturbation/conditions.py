@@ -13,7 +13,8 @@ from torchvision.transforms.v2 import functional as transforms
 
 from lightning_xai.maskers.fills import fill_for
 from lightning_xai.maskers.regions import region_mask
-from lightning_xai.model.pixels import Bounds, map_shape, with_channel_axis
+from lightning_xai.model.inputs import map_shape, with_channel_axis
+from lightning_xai.model.pixels import Bounds
 from lightning_xai.records.names import check_choice, check_count, suggest
 
 _UNIT = (0.0, 1.0)

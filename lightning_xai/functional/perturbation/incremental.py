@@ -10,9 +10,9 @@ from torch import Tensor
 
 from lightning_xai.functional.perturbation.windows import Windows
 from lightning_xai.model.batching import choose_batch_size, in_batches
-from lightning_xai.model.classifier import Classifier
+from lightning_xai.model.predictor import same_outputs
 from lightning_xai.model.speedups.patches import Boxes, Patched, Tape
-from lightning_xai.model.speedups.tuning import is_full_precision, same_logits
+from lightning_xai.tasks.base import TaskModel
 
 LEAST_WINDOWS, LEAST_PIXELS = 32, 96 * 96
 _LEAST_OPERATIONS = 5
@@ -31,12 +31,12 @@ class Incremental:
         self._order = np.lexsort((np.where(band % 2, -ranks[1], ranks[1]), band))
         self._low, self._high, self._size = low[self._order], high[self._order], size
 
-    def logits(self, model: Classifier, image: Tensor, fill: Tensor, rows: slice, tape: Tape) -> Tensor:
+    def logits(self, model: TaskModel, image: Tensor, fill: Tensor, rows: slice, tape: Tape) -> Tensor:
         """Return the logits with some windows hidden, in its own order."""
         return model(Patched.hiding(image, fill, Boxes(self._low[rows], self._high[rows]), tape))
 
     def scores(
-        self, model: Classifier, image: Tensor, fill: Tensor, read: Callable[[Tensor], Tensor]
+        self, model: TaskModel, image: Tensor, fill: Tensor, read: Callable[[Tensor], Tensor]
     ) -> Tensor:
         """Return `read(logits)` for each window of a (1, channels, height, width) image."""
         tape, count = Tape(), len(self._order)
@@ -45,7 +45,7 @@ class Incremental:
         return torch.cat(found)[np.argsort(self._order)]
 
     def is_faster(
-        self, model: Classifier, image: Tensor, fill: Tensor, plain: Callable[[Tensor], Tensor], size: int
+        self, model: TaskModel, image: Tensor, fill: Tensor, plain: Callable[[Tensor], Tensor], size: int
     ) -> bool:
         """Try some windows both ways. `plain` gives the logits of windows by their indices."""
 
@@ -67,11 +67,11 @@ class Incremental:
         except Exception:  # the model wants more of its inputs than operations on them, such as their memory
             return False
         expected, theirs = timed(lambda: plain(checked))
-        return ours < theirs and same_logits(torch.cat([corner, found])[: len(expected)], expected)
+        return ours < theirs and same_outputs(torch.cat([corner, found])[: len(expected)], expected)
 
 
 def incremental(
-    model: Classifier,
+    model: TaskModel,
     inputs: Tensor,
     fill: Tensor,
     windows: Windows,
@@ -80,7 +80,7 @@ def incremental(
 ) -> Incremental | None:
     """Return the incremental way for these windows, if it suits the model."""
     suits = inputs.ndim == 4 and inputs.is_floating_point() and inputs[0, 0].numel() >= LEAST_PIXELS
-    if not suits or len(windows) < LEAST_WINDOWS or not is_full_precision(model):
+    if not suits or len(windows) < LEAST_WINDOWS or model.is_halved:
         return None
     size = choose_batch_size(inputs, batch_size)
     way = Incremental(windows, batch_size or size * _BATCHES_IN_ONE)

@@ -12,10 +12,13 @@ from lightning_xai.functional.explanation import Classes, PartsExplanation
 from lightning_xai.functional.perturbation.masking import Masked, check_queries, masked
 from lightning_xai.functional.perturbation.surrogate import SELECTIONS, Fit, Surrogate
 from lightning_xai.maskers.base import Masker, Masks, Parts
-from lightning_xai.model.classifier import Classifier, Model
-from lightning_xai.model.outputs import Outputs, as_classes, check_classes, count_classes, log_probabilities
+from lightning_xai.model.predictor import Model
 from lightning_xai.records.columns import to_numpy
 from lightning_xai.records.names import check_choice, check_count
+from lightning_xai.tasks.base import TaskModel
+from lightning_xai.tasks.classification.labels import as_classes, check_classes
+from lightning_xai.tasks.classification.scores import Outputs
+from lightning_xai.tasks.classification.task import count_classes, log_probabilities
 
 
 @dataclass(frozen=True)
@@ -85,7 +88,8 @@ def lime(
         kernel_width: By default 0.25 in cosine distance, and for rows 0.75 x sqrt(features).
         also: Further classes to explain.
         class_names: For showing the result.
-        outputs: Whether `model` returns `"logits"` or `"probabilities"`. By default this is found out.
+        outputs: Whether `model` returns `"logits"` or `"probabilities"`. By default this is found out,
+            except for a single column from outside torch.
         seed: Every sample's neighbours are drawn from it afresh, so neither batch size nor order matters.
         batch_size: Inputs per call of the model.
 
@@ -102,8 +106,8 @@ def lime(
         fits, whole = [], to_numpy(log_probabilities(batch.logits).gather(1, classes).exp())
         for row, parts, own in batch:
 
-            def ask(model: Classifier, inputs: Any, wanted: Tensor = classes[row]) -> Tensor:
-                return model.probabilities(inputs).index_select(1, wanted)
+            def ask(model: TaskModel, inputs: Any, wanted: Tensor = classes[row]) -> Tensor:
+                return log_probabilities(model(inputs)).index_select(1, wanted).exp()
 
             generator = np.random.default_rng(seed)
             masks, exact = _masks(parts, num_samples or parts.num_samples, kernel_width, generator)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,29 +15,26 @@ from lightning_xai.maskers.image.masker import ImageMasker
 from lightning_xai.maskers.tabular.masker import TabularMasker
 from lightning_xai.maskers.text.masker import TextMasker
 from lightning_xai.model.batching import logits_in_batches
-from lightning_xai.model.classifier import Classifier, Model, take
-from lightning_xai.model.outputs import Outputs, per_sample_classes, resolve_target
+from lightning_xai.model.inputs import kind_of
+from lightning_xai.model.predictor import Model
 from lightning_xai.model.speedups.tuning import tuned
-from lightning_xai.model.squashing import are_probabilities, may_be_probabilities
 from lightning_xai.records.names import check_count
+from lightning_xai.tasks.base import TaskModel
+from lightning_xai.tasks.classification.scores import Outputs
+from lightning_xai.tasks.classification.task import classifier
 
 _USUAL_QUERIES = 1000
 MOST_PARTS = 2000
 MOST_QUERIES = 10_000_000
 
 
-def holds_texts(inputs: Any) -> bool:
-    """Tell whether a batch is one of strings."""
-    return getattr(inputs, "ndim", 1) == 1 and all(isinstance(item, str) for item in inputs)
-
-
 def default_masker(inputs: Any) -> Masker:
     """Return the masker for a kind of data."""
-    if holds_texts(inputs):
+    if kind_of(inputs) == "texts":
         return TextMasker()
-    if getattr(inputs, "ndim", 0) >= 3:
+    if kind_of(inputs) in ("images", "signals"):
         return ImageMasker()
-    if isinstance(inputs, Tensor) and not inputs.is_floating_point():
+    if kind_of(inputs) == "integers":
         raise ValueError(
             "Rows of integers can be token ids or a table. Pass masker=TextMasker(tokenizer) or "
             "masker=TabularMasker(...); in a Trainer, to the Recorder."
@@ -57,12 +54,12 @@ def check_queries(argument: str, value: int | None, least: int) -> None:
 class Masked:
     """A batch cut into parts, with what the model says of it unchanged."""
 
-    model: Classifier
+    model: TaskModel
     parts: list[Parts]
     logits: Tensor
     target: Tensor
 
-    def __iter__(self) -> Iterator[tuple[int, Parts, Classifier]]:
+    def __iter__(self) -> Iterator[tuple[int, Parts, TaskModel]]:
         return ((row, parts, self.model.rows([row])) for row, parts in enumerate(self.parts))
 
     def stack(self, rows: list[np.ndarray]) -> Tensor:
@@ -96,12 +93,12 @@ def masked(
         )
     check_count("batch_size", 1 if batch_size is None else batch_size)
     masker = masker or default_masker(inputs)
-    classifier = masker.adapt(Classifier.of(model, outputs or "logits"))
-    with classifier.observed():
-        if holds_texts(inputs):
+    wrapped = masker.adapt(classifier(model, outputs))
+    with wrapped.observed():
+        if kind_of(inputs) == "texts":
             inputs = [str(text) for text in inputs]
-        elif isinstance(inputs, Tensor) or (isinstance(inputs, np.ndarray) and classifier.module is not None):
-            inputs = classifier.place(inputs)
+        elif isinstance(inputs, Tensor) or (isinstance(inputs, np.ndarray) and wrapped.module is not None):
+            inputs = wrapped.place(inputs)
         elif isinstance(inputs, list | tuple):
             inputs = torch.stack(list(inputs)) if isinstance(inputs[0], Tensor) else np.array(inputs)
         parts = masker.split(inputs)
@@ -110,18 +107,11 @@ def masked(
                 f"A sample has {most:,} parts, and the limit is {MOST_PARTS:,}. Make coarser ones."
             )
         size = batch_size or parts[0].batch_size
-        logits = logits_in_batches(classifier, inputs, size)
-        unknown = outputs is None and not isinstance(model, Classifier)
-        rows_sum_to_one = logits.shape[1] > 1 and may_be_probabilities(logits)  # a tree gives exact 0 and 1
-        if unknown and (
-            rows_sum_to_one or are_probabilities(logits, lambda: classifier.scores(take(inputs, slice(1))))
-        ):
-            classifier = replace(classifier, outputs="probabilities")
-            logits = logits_in_batches(classifier, inputs, size)
-        given = None if target is None else per_sample_classes(target, len(inputs), "target")
+        logits = logits_in_batches(wrapped, inputs, size)
+        given = None if target is None else wrapped.task.labels(target, len(inputs), "target")
         yield Masked(
-            tuned(classifier, inputs, _USUAL_QUERIES * len(inputs)),
+            tuned(wrapped, inputs, _USUAL_QUERIES * len(inputs)),
             parts,
             logits,
-            resolve_target(given, logits),
+            wrapped.task.target(given, logits),
         )

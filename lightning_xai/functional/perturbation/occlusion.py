@@ -11,17 +11,19 @@ from torch import Tensor
 
 from lightning_xai.functional.drift import cosine
 from lightning_xai.functional.explanation import Classes, Explanation, PartsExplanation
-from lightning_xai.functional.perturbation.masking import holds_texts, masked
+from lightning_xai.functional.perturbation.masking import masked
 from lightning_xai.functional.perturbation.window_scores import Replacer
 from lightning_xai.functional.perturbation.windows import Size, Windows
 from lightning_xai.maskers.base import Masker
 from lightning_xai.maskers.fills import Fill, describe, fill_for
 from lightning_xai.maskers.regions import Region, region_mask
 from lightning_xai.model.batching import choose_batch_size, logits_in_batches
-from lightning_xai.model.classifier import Classifier, Model
-from lightning_xai.model.outputs import Outputs, Score, per_sample_classes, resolve_target, target_score
-from lightning_xai.model.pixels import map_shape
+from lightning_xai.model.inputs import kind_of, map_shape
+from lightning_xai.model.predictor import Model
 from lightning_xai.model.speedups.tuning import tuned
+from lightning_xai.tasks.base import Score, TaskModel
+from lightning_xai.tasks.classification.scores import Outputs
+from lightning_xai.tasks.classification.task import classifier
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ def occlusion(
     score: Score = "logit",
     regions: Mapping[str, Region] | None = None,
     masker: Masker | None = None,
-    outputs: Outputs = "logits",
+    outputs: Outputs | None = None,
     batch_size: int | None = None,
 ) -> Any:
     """Return each pixel's mean score drop over the windows that cover it (Zeiler and Fergus, 2014).
@@ -60,7 +62,7 @@ def occlusion(
     network, only the patch that a window changes is computed again, as far as that pays.
 
     Args:
-        model: Any callable from a batch to logits.
+        model: Any callable from a batch to logits or probabilities.
         inputs: As in `saliency`.
         target: As in `saliency`.
         window: A side, or a tuple (height, width); a list gives several. By default a quarter of each side.
@@ -71,7 +73,7 @@ def occlusion(
         regions: Boxes (top, left, height, width) or masks by name, to hide alone and together.
         masker: Hide one of its parts at a time, and no windows. Texts and DataFrames always go this way. A
             feature of a row takes the values of 128 background rows, and the drop is their mean.
-        outputs: `"probabilities"` if that is what `model` returns.
+        outputs: As in `lime`.
         batch_size: As in `saliency`.
 
     Returns:
@@ -82,35 +84,31 @@ def occlusion(
         >>> occlusion(lambda x: x.sum((1, 2, 3)), ramp, window=(1, 3), stride=2).values.tolist()
         [[[6.0, 6.0, 9.0, 12.0, 11.5, 11.0]]]
     """
-    if masker is not None or hasattr(inputs, "iloc") or holds_texts(inputs):
+    if masker is not None or hasattr(inputs, "iloc") or kind_of(inputs) == "texts":
         if window is not None or stride is not None or regions or describe(baseline) != "0":
             raise ValueError(
                 "With a masker, its parts and its fill take the place of windows, regions and `baseline`."
             )
         return _by_part(model, inputs, masker, target, score, outputs, batch_size)
-    classifier = Classifier.of(model, outputs)
-    as_arrays = isinstance(inputs, np.ndarray) and classifier.module is None
-    with classifier.observed():
-        batch = classifier.place(inputs)
+    wrapped = classifier(model, outputs)
+    with wrapped.observed():
+        wrapped, batch = wrapped.accept(inputs, keep_arrays=True)
         layouts = _layouts(batch, window, stride)
         fills = [(describe(one), fill_for(batch, one, "baseline")) for one in _listed("baseline", baseline)]
         masks = {
             name: region_mask(region, len(batch), map_shape(batch), name).to(batch.device)
             for name, region in (regions or {}).items()
         }
-        as_given = batch.numpy() if as_arrays else batch
-        classifier = tuned(classifier, as_given, len(batch) * len(fills) * sum(map(len, layouts)))
-        logits = logits_in_batches(classifier, as_given, choose_batch_size(batch, batch_size)).to(
-            batch.device
-        )
-        given = None if target is None else per_sample_classes(target, len(batch), "target")
-        classes = resolve_target(given, logits)
-        before = target_score(logits, classes, score)
+        wrapped = tuned(wrapped, batch, len(batch) * len(fills) * sum(map(len, layouts)))
+        logits = logits_in_batches(wrapped, batch, choose_batch_size(batch, batch_size)).to(batch.device)
+        given = None if target is None else wrapped.task.labels(target, len(batch), "target")
+        classes = wrapped.task.target(given, logits)
+        before = wrapped.task.score(logits, classes, score)
 
         def drop(sample: Tensor, after: Tensor) -> Tensor:
-            return before[sample] - target_score(after, classes[sample], score)
+            return before[sample] - wrapped.task.score(after, classes[sample], score)
 
-        replacer = Replacer(classifier, batch, drop, batch_size, as_arrays)
+        replacer = Replacer(wrapped, batch, drop, batch_size)
         settings: dict[str, Tensor] = {}
         for windows, (fill_name, fill) in itertools.product(layouts, fills):
             name = f"{'x'.join(map(str, windows.size))}, baseline {fill_name}"
@@ -131,15 +129,15 @@ def _by_part(
     masker: Masker | None,
     target: Classes | None,
     score: Score,
-    outputs: Outputs,
+    outputs: Outputs | None,
     batch_size: int | None,
 ) -> PartsExplanation:
     with masked(model, inputs, masker, target, outputs, batch_size) as batch:
-        before, drops = target_score(batch.logits, batch.target, score).tolist(), []
+        before, drops = batch.model.task.score(batch.logits, batch.target, score).tolist(), []
         for row, parts, own in batch:
 
-            def ask(model: Classifier, inputs: Any, wanted: Tensor = batch.target[row]) -> Tensor:
-                return target_score(model(inputs), wanted.expand(len(inputs)), score)
+            def ask(model: TaskModel, inputs: Any, wanted: Tensor = batch.target[row]) -> Tensor:
+                return model.task.score(model(inputs), wanted.expand(len(inputs)), score)
 
             hidden = parts.occlusions(np.random.default_rng(0))
             after = (

@@ -10,6 +10,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor, nn
 
+from lightning_xai.model.inputs import kind_of
 from lightning_xai.model.isolation import RandomState, reseed
 from lightning_xai.model.pixels import PixelSpace
 from lightning_xai.records.columns import hash_text, id_keys, scramble
@@ -58,7 +59,7 @@ def perturb(name: str, condition: Condition, samples: ConditionBatch, space: Pix
     """
     asked = requests(name, condition)
     seeds = scramble(id_keys(samples.ids), hash_text(f"{seed}/{name}")).tolist()
-    numeric = samples.inputs.is_floating_point() or samples.inputs.ndim >= 4  # not token ids
+    numeric = kind_of(samples.inputs) != "integers"
     pixels = space.to_pixels(samples.inputs) if numeric else samples.inputs
 
     def apply(rows: slice) -> Tensor:
@@ -86,6 +87,10 @@ def perturb(name: str, condition: Condition, samples: ConditionBatch, space: Pix
     if not numeric:
         return changed
     restored = space.to_inputs(changed)
+    if not samples.inputs.is_floating_point():  # the model was validated on integers, and may rely on them
+        kind = samples.inputs.dtype
+        limits = (0, 1) if kind == torch.bool else (torch.iinfo(kind).min, torch.iinfo(kind).max)
+        return restored.round().clamp(*limits).to(kind)
     # Undoing and redoing the normalisation rounds; what the condition left alone stays exactly as it was.
     return (
         torch.where(changed == pixels, samples.inputs, restored)

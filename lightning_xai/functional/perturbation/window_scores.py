@@ -10,8 +10,8 @@ from torch import Tensor
 from lightning_xai.functional.perturbation.incremental import incremental
 from lightning_xai.functional.perturbation.windows import Windows
 from lightning_xai.model.batching import choose_batch_size, in_batches
-from lightning_xai.model.classifier import Classifier
-from lightning_xai.model.pixels import with_channel_axis
+from lightning_xai.model.inputs import with_channel_axis
+from lightning_xai.tasks.base import TaskModel
 
 Read = Callable[[Tensor, Tensor], Tensor]  # from each row's sample and its logits to a number
 
@@ -25,19 +25,17 @@ class Replacer:
         batch: The samples.
         read: What to keep of the logits.
         batch_size: The user's, or None.
-        as_arrays: Whether the model wants NumPy arrays.
     """
 
-    model: Classifier
+    model: TaskModel
     batch: Tensor
     read: Read
     batch_size: int | None
-    as_arrays: bool
 
     def _logits(self, fill: Tensor, sample: Tensor, kept: Tensor) -> Tensor:
         batch = self.batch
         changed = torch.where(with_channel_axis(kept, batch), batch[sample], fill[sample]).to(batch.dtype)
-        return self.model.rows(sample)(changed.numpy() if self.as_arrays else changed).to(batch.device)
+        return self.model.rows(sample)(changed).to(batch.device)
 
     def masks(self, fill: Tensor, count: int, kept: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
         """Return (N, count) readings under the masks `kept(sample, index)`."""
@@ -59,7 +57,7 @@ class Replacer:
         model, batch = self.model, self.batch
         way = (
             None
-            if self.as_arrays
+            if model.layout and model.layout.as_array
             else incremental(model, batch, fill, windows, self.batch_size, of_the_first)
         )
         if way is None:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_xai.model.pixels import map_shape
+from lightning_xai.model.inputs import map_shape
 
 Size = int | Sequence[int]
 MOST_WINDOWS = 100_000

@@ -9,7 +9,6 @@ import pyarrow as pa
 from lightning_xai.functional.slices.class_figures import ClassFigures, class_figures
 from lightning_xai.functional.slices.custom_metrics import Metrics, metric_columns, name_metrics
 from lightning_xai.functional.slices.partitions import By, Partition, by_class, everything, partitions
-from lightning_xai.model.outputs import NO_PREDICTION, as_classes
 from lightning_xai.records.columns import (
     as_column,
     as_texts,
@@ -19,9 +18,11 @@ from lightning_xai.records.columns import (
     group_codes,
     to_numpy,
 )
+from lightning_xai.records.ledger import NO_PREDICTION
 from lightning_xai.records.names import check_count
 from lightning_xai.stats.bins import Bins
 from lightning_xai.stats.intervals import Estimate
+from lightning_xai.tasks.classification.labels import as_classes
 
 DEFAULT_MIN_COUNT = 10
 FIGURES = ("accuracy", "precision", "recall", "f1")

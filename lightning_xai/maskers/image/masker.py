@@ -1,6 +1,7 @@
 """Images, whose parts are superpixels."""
 
 import copy
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,7 @@ from lightning_xai.maskers.fills import fill_for
 from lightning_xai.maskers.image.segments import METHODS, segment
 from lightning_xai.maskers.rules import KeptParts, Rules
 from lightning_xai.model.batching import choose_batch_size
-from lightning_xai.model.outputs import widen
-from lightning_xai.model.pixels import map_shape
+from lightning_xai.model.inputs import Layout, as_tensor, kind_of, map_shape, widen
 from lightning_xai.records.columns import to_numpy
 from lightning_xai.records.names import check_choice, check_count
 
@@ -92,18 +92,12 @@ class ImageMasker(Masker):
         return (fill if image.is_floating_point() else fill.round()).to(image.dtype)
 
 
-def _has_channels_last(shape: tuple[int, ...]) -> bool:
-    return len(shape) == 4 and shape[3] in (1, 3, 4) and shape[1] > 4
-
-
 def _channels_first(inputs: Any, argument: str) -> Tensor:
-    if getattr(inputs, "ndim", 0) < 3:
+    if kind_of(inputs) not in ("images", "signals"):
         got = f"shape {tuple(inputs.shape)}" if hasattr(inputs, "shape") else type(inputs).__name__
         raise ValueError(f"`{argument}` must be a batch of images for an ImageMasker, got {got}.")
-    images = inputs.detach() if isinstance(inputs, Tensor) else torch.tensor(inputs.copy())
-    if images.ndim == 3:
-        return images[:, None]
-    return images.movedim(3, 1) if _has_channels_last(images.shape) else images
+    images = as_tensor(inputs, argument)
+    return images[:, None] if kind_of(images) == "signals" else Layout.of(images).standard(images)  # type: ignore[no-any-return]
 
 
 class ImageParts(Parts):
@@ -120,8 +114,8 @@ class ImageParts(Parts):
         self.image, self.segments, self._fills = image, segments, fills
         self.names = [f"part {index}" for index in range(int(segments.max()) + 1)]
         self.random, self.batch_size = len(fills) > 1, choose_batch_size(image[None], None)
-        self._as_array, self._grey = isinstance(like, np.ndarray), like.ndim == 3
-        self._channels_last = _has_channels_last(like.shape)
+        self._layout = replace(Layout.of(like), as_array=isinstance(like, np.ndarray))
+        self._grey = kind_of(like) == "signals"
 
     def images(self, neighbours: np.ndarray) -> Tensor:
         """Return the neighbours as tensors with their channels first."""
@@ -137,8 +131,7 @@ class ImageParts(Parts):
 
     def build(self, neighbours: np.ndarray) -> Any:
         images = self.images(neighbours)
-        images = images[:, 0] if self._grey else images.movedim(1, 3) if self._channels_last else images
-        return images.contiguous().numpy() if self._as_array else images.contiguous()
+        return self._layout.for_model((images[:, 0] if self._grey else images).contiguous())
 
     def rules(self) -> Rules:
         return KeptParts(self.names, self.draw, self._found_in)

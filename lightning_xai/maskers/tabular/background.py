@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from lightning_xai.maskers.tabular.features import Feature
-from lightning_xai.model.classifier import take
+from lightning_xai.model.inputs import take
 from lightning_xai.records.columns import to_numpy
 
 

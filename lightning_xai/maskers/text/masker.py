@@ -16,7 +16,7 @@ from lightning_xai.maskers.base import Masker, Masks, Parts
 from lightning_xai.maskers.rules import KeptParts, Rules
 from lightning_xai.maskers.text.words import Words, find_words
 from lightning_xai.model.batching import choose_batch_size
-from lightning_xai.model.classifier import Classifier
+from lightning_xai.model.predictor import P
 from lightning_xai.records.columns import to_numpy
 from lightning_xai.records.names import check_choice
 
@@ -63,7 +63,7 @@ class TextMasker(Masker):
             raise ValueError("Token ids need their tokenizer to find the words: TextMasker(tokenizer).")
         return [TokenParts(row, self) for row in inputs]
 
-    def adapt(self, model: Classifier) -> Classifier:
+    def adapt(self, model: P) -> P:
         call, module = model.call, model.module
         if self.tokenizer is None or module is None or call is not module:
             return model
@@ -210,7 +210,7 @@ class TokenParts(TextParts):
     def build(self, neighbours: np.ndarray) -> Any:
         return self._like_the_sample(self._rows(neighbours)[0])
 
-    def bind(self, model: Classifier, neighbours: np.ndarray) -> tuple[Classifier, Any]:
+    def bind(self, model: P, neighbours: np.ndarray) -> tuple[P, Any]:
         """Move the attention mask, and whatever else has a value per token, along with the tokens."""
         ids, sources = self._rows(neighbours)
 

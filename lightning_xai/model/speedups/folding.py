@@ -12,7 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_weights
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
+
+from lightning_xai.model.compat import tree_leaves, version
 
 _NORM_ARGUMENTS = ("running_mean", "running_var", "weight", "bias", "training", "momentum", "eps")
 
@@ -53,7 +54,7 @@ class Survey(TorchFunctionMode):
             faster = new[0].detach().contiguous(memory_format=torch.channels_last)
             weights[id(weight)] = (
                 weight,
-                weight._version,
+                version(weight),
                 faster,
                 new[1].detach() if folds and new[1] is not None else None,
             )
@@ -68,7 +69,7 @@ class Folding:
 
     def is_current(self) -> bool:
         """Tell whether no weight has been changed since."""
-        return all(weight._version == version for weight, version, _, _ in self._weights.values())
+        return all(version(weight) == seen for weight, seen, _, _ in self._weights.values())
 
     def __call__(self) -> TorchFunctionMode:
         """Return the context in which the model runs with these weights."""

@@ -15,7 +15,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from lightning_xai.model.compat import (
+    NO_TORCH_FUNCTION,
+    operator_arguments,
+    tree_leaves,
+    tree_map_only,
+    wrapper_tensor,
+)
 
 aten = torch.ops.aten
 _ALSO_POINTWISE = ("hardswish", "hardsigmoid", "hardtanh", "_prelu_kernel")
@@ -64,14 +71,14 @@ class Tape:
 class Patched(Tensor):
     """A (copies, channels, height, width) tensor, held as one unchanged map and a patch per copy."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = NO_TORCH_FUNCTION
 
     @staticmethod
     def __new__(cls: Any, clean: Tensor, patch: Tensor, boxes: Boxes, tape: Tape) -> "Patched":
         _, channels, height, width = clean.shape
         strides = (channels * height * width, 1, width * channels, channels)
         shape = (len(patch), channels, height, width)
-        return Tensor._make_wrapper_subclass(cls, shape, strides, dtype=patch.dtype, device=patch.device)  # type: ignore[attr-defined,no-any-return]
+        return wrapper_tensor(cls, shape, strides, patch)  # type: ignore[no-any-return]
 
     def __init__(self, clean: Tensor, patch: Tensor, boxes: Boxes, tape: Tape) -> None:
         self.clean, self.patch, self.boxes, self.tape = clean, patch, boxes, tape
@@ -196,9 +203,7 @@ def _window(func: Any, args: Any) -> tuple[Any, Any, Any, Any, int, float] | Non
         return args[1].shape[2:], args[3], args[4], args[5], 4, 0.0
     if func not in (aten.max_pool2d_with_indices.default, aten.avg_pool2d.default):
         return None
-    given = {
-        a.name: args[i] if i < len(args) else a.default_value for i, a in enumerate(func._schema.arguments)
-    }
+    given = operator_arguments(func, args)
     window = given["kernel_size"], given["stride"] or given["kernel_size"], given["padding"]
     if "dilation" in given:
         return *window, given["dilation"], 3, -math.inf

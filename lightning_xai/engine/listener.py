@@ -11,12 +11,19 @@ import torch
 from torch import Tensor, nn
 
 from lightning_xai.model.batching import out_of_memory
-from lightning_xai.model.classifier import Classifier, take
-from lightning_xai.model.outputs import Outputs, as_tasks, class_scores, logits_from_probabilities, predict
+from lightning_xai.model.inputs import take
+from lightning_xai.model.predictor import Predictor, same_outputs
 from lightning_xai.model.routes import Chain, Forward, Route, direct, user_route
-from lightning_xai.model.speedups.tuning import same_logits
-from lightning_xai.model.squashing import are_probabilities
 from lightning_xai.model.tap import REPLAYED_ROWS, Call, Tap
+from lightning_xai.tasks.base import TaskModel
+from lightning_xai.tasks.classification.rules import Rule
+from lightning_xai.tasks.classification.scores import (
+    Outputs,
+    ScoreWatch,
+    class_scores,
+    may_be_probabilities,
+)
+from lightning_xai.tasks.classification.task import Classification
 
 _REMEDY = "Pass Recorder(forward=lambda module, inputs: ...) with all that the step does to get its logits"
 
@@ -51,38 +58,33 @@ class Listener:
         """Return the logits of a batch."""
         final = self.tap.final(calls, len(inputs))
         scores = self._validated = self._scores(final, calls, step_output, inputs).detach()
-        tasks = as_tasks(scores, self._multilabel)
         if self._outputs is None:
-            with Classifier(direct, self.root).observed():
-                squashed = are_probabilities(
-                    tasks, lambda: self._rerun(self._routes(calls, inputs, original), calls, inputs)
-                )
-            self._outputs = "probabilities" if squashed else "logits"
-        return (
-            logits_from_probabilities(tasks).view_as(scores) if self._outputs == "probabilities" else scores
-        )
+            self._outputs = "logits"
+            if may_be_probabilities(scores, self._multilabel):
+                with Predictor(direct, self.root).observed(), ScoreWatch() as watch:
+                    again = next(self._replays(self._routes(calls, inputs, original), calls, inputs))[1]
+                self._outputs = watch.outputs(scores if again is None else again, self._multilabel, True)
+        return self.task.logits(scores)
 
-    def _rerun(self, routes: list[Route], calls: list[Call], inputs: Any) -> Tensor | None:
-        if self._sharded:
-            raise ValueError(
-                "The model's scores all lie in [0, 1], and a sharded model cannot be asked again to learn "
-                "what they are. Pass Recorder(outputs='logits') or outputs='probabilities'."
-            )
-        scores = next(self._replays(routes, calls, inputs))[1]
-        return None if scores is None else as_tasks(scores, self._multilabel)
+    @property
+    def task(self) -> Classification:
+        """How the model's outputs are read."""
+        return Classification(self._outputs, Rule(multilabel=self._multilabel))
 
-    def classifier(self, calls: list[Call], inputs: Any, original: Any) -> Classifier:
+    def classifier(self, calls: list[Call], inputs: Any, original: Any) -> TaskModel:
         """Return the function that reproduces the batch just heard, with that batch's further arguments."""
         assert self._outputs is not None
         if self.route is None:
             self.route = self._verify(
                 self._routes(calls, inputs, original), calls, inputs, self._validated[:REPLAYED_ROWS]
             )
-        return replace(self._along(self.route, calls), outputs=self._outputs, memo=self._memo)
+        return replace(self._along(self.route, calls), task=self.task, memo=self._memo)
 
-    def _along(self, route: Route, calls: list[Call]) -> Classifier:
+    def _along(self, route: Route, calls: list[Call]) -> TaskModel:
         extras = route.extras(calls) if isinstance(route, Chain) else ()
-        return Classifier(partial(route, self.root), self.root, precision=self._precision, extras=extras)
+        return TaskModel(
+            partial(route, self.root), self.root, self._precision, extras, task=Classification("logits")
+        )
 
     def _scores(self, final: Call | None, calls: list[Call], step_output: Any, inputs: Any) -> Tensor:
         if isinstance(step_output, Mapping) and "logits" in step_output:
@@ -98,10 +100,12 @@ class Listener:
             )
         model = self._along(self.given, calls)
         with model.observed():
-            scores = model.scores(take(inputs, slice(None)))
+            scores = model(take(inputs, slice(None)))
         if self._tap_suffices is None and tapped is not None and tapped.shape == scores.shape:
             self._tap_suffices = self.agree(scores, tapped, strict=True)
-            if not torch.equal(predict(scores), predict(tapped)) and not self.agree(scores, tapped):
+            if not torch.equal(self.task.predict(scores), self.task.predict(tapped)) and not self.agree(
+                scores, tapped
+            ):
                 warnings.warn(
                     "Recorder(forward=...) predicts other classes than the model's call in the step did. Its "
                     "logits are the ones recorded, so check that it does all that the step does.",
@@ -123,7 +127,7 @@ class Listener:
         first = slice(REPLAYED_ROWS)
         for route in routes:
             try:
-                yield route, self._along(route, calls).rows(first).scores(take(inputs, first)), None
+                yield route, self._along(route, calls).rows(first)(take(inputs, first)), None
             except Exception as error:  # a guessed route can fail in any way; `_verify` reports it
                 if route is self.given or out_of_memory(error):
                     raise
@@ -131,7 +135,7 @@ class Listener:
 
     def _verify(self, routes: list[Route], calls: list[Call], inputs: Any, validated: Tensor) -> Route:
         gap, cause = "", None
-        with Classifier(direct, self.root).observed():
+        with Predictor(direct, self.root).observed():
             for route, scores, error in self._replays(routes, calls, inputs):
                 if scores is not None and scores.shape == validated.shape:
                     if self.agree(scores, validated):
@@ -149,4 +153,4 @@ class Listener:
         with self._precision():
             halved = torch.is_autocast_enabled(scores.device.type) or torch.get_default_dtype().itemsize < 4
         rounding = 0.0 if strict else 5e-2 if halved else 1e-3 if scores.device.type == "cpu" else 1e-2
-        return same_logits(scores, validated, rounding)
+        return same_outputs(scores, validated, rounding)

@@ -1,0 +1,104 @@
+"""Every use of torch's private parts, so that a new release of torch has one file to break."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode, _pop_mode, _push_mode
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map_only as tree_map_only
+
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+
+
+def wrapper_tensor(kind: type, shape: tuple[int, ...], strides: tuple[int, ...], like: Tensor) -> Any:
+    """Return a tensor of a subclass that has a shape but no memory of its own."""
+    return Tensor._make_wrapper_subclass(kind, shape, strides, dtype=like.dtype, device=like.device)  # type: ignore[attr-defined,arg-type]
+
+
+def operator_arguments(operator: Any, args: Any) -> dict[str, Any]:
+    """Return the arguments of an ATen operator by name, with its defaults."""
+    names = operator._schema.arguments
+    return {one.name: args[i] if i < len(args) else one.default_value for i, one in enumerate(names)}
+
+
+def version(tensor: Tensor) -> int:
+    """Return how often a tensor has been changed in place."""
+    return tensor._version
+
+
+def share_memory(first: Tensor, second: Tensor) -> bool:
+    """Tell whether one tensor is a view of the other."""
+    return torch._C._is_alias_of(first, second)
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    """Return the dict in which a module keeps its buffers. Writing to it runs none of the user's code."""
+    return module._buffers
+
+
+def call_methods(module: nn.Module) -> tuple[str, ...]:
+    """Return the methods through which a call enters a module: before its hooks, and behind them."""
+    compiled = getattr(module, "_compiled_call_impl", None) is not None
+    return "_compiled_call_impl" if compiled else "_call_impl", "forward"
+
+
+def is_compiled(root: nn.Module | None) -> bool:
+    """Tell whether any of a model is compiled, in which case a hook would be missed or cost a recompile."""
+    marks = ("_orig_mod", "_compiler_ctx", "_compiled_call_impl")
+    modules = () if root is None else root.modules()
+    return any(getattr(module, mark, None) is not None for module in modules for mark in marks)
+
+
+def uncompiled_name(name: str) -> str:
+    """Return the name that a submodule or a weight has without `torch.compile`."""
+    return name.replace("_orig_mod.", "")
+
+
+def eager() -> AbstractContextManager[Any]:
+    """Return a context in which compiled functions run as plain Python."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+
+
+def compiler_stance() -> Callable[[], AbstractContextManager[Any]]:
+    """Return what makes a context with the compiler's present stance, to undo `eager` for a while."""
+    if (frames := sys.modules.get("torch._dynamo.eval_frame")) is None:
+        return nullcontext
+    stance = frames._stance
+    return lambda: torch.compiler.set_stance(
+        stance.stance, skip_guard_eval_unsafe=stance.skip_guard_eval_unsafe, force_backend=stance.backend
+    )
+
+
+@contextmanager
+def without_mode(mode: TorchFunctionMode) -> Iterator[None]:
+    """Take one active mode off torch's stack. Other modes and tensor subclasses go on working."""
+    above = []
+    while (top := _pop_mode()) is not mode:
+        above.append(top)
+    for other in reversed(above):
+        _push_mode(other)
+    try:
+        yield
+    finally:
+        for _ in above:
+            _pop_mode()
+        for other in (mode, *reversed(above)):
+            _push_mode(other)
+
+
+@contextmanager
+def without_reentrant_checkpoints() -> Iterator[None]:
+    """Make `checkpoint(use_reentrant=True)` a plain call, because it does not allow `autograd.grad`."""
+    module: Any = torch.utils.checkpoint
+    original = module.CheckpointFunction
+    module.CheckpointFunction = SimpleNamespace(apply=lambda function, keep_rng, *args: function(*args))
+    try:
+        yield
+    finally:
+        module.CheckpointFunction = original

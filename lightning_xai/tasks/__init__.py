@@ -1,0 +1,1 @@
+"""What a model's outputs and labels mean. Methods ask a task, and so are written once for all tasks."""

@@ -1,0 +1,1 @@
+"""Classification: binary, multiclass, ordinal, and each label of a multilabel model."""

@@ -1,0 +1,81 @@
+"""The ways in which a step turns scores into a class, as one rule that can be applied again."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def logit(probability: float) -> float:
+    """Return the logit at which a sigmoid reaches a probability."""
+    if not 0 < probability < 1:
+        return math.copysign(math.inf, probability - 0.5)
+    return math.log(probability / (1 - probability))
+
+
+@dataclass(frozen=True)
+class Rule:
+    """By default the class is that of the largest logit, and for a single logit whether it is above 0.
+
+    Attributes:
+        versus_rest: Read only this class, against all others, as a binary model.
+        sign: -1 if the smallest score wins, or if being below the cut means yes.
+        cuts: The logit above which a binary model says yes: one for all columns, or one for each.
+        multilabel: Whether each column is a label of its own.
+        column: Which of these to read, as a binary model.
+        ordinal: Whether column k says that the class is above k. The class is the number that say so.
+        classes_of: The class that each column stands for, if not its own index.
+        width: With `classes_of`, how many classes there are.
+    """
+
+    versus_rest: int | None = None
+    sign: int = 1
+    cuts: tuple[float, ...] = (0.0,)
+    multilabel: bool = False
+    column: int | None = None
+    ordinal: bool = False
+    classes_of: tuple[int, ...] | None = None
+    width: int = 0
+
+    @property
+    def each(self) -> bool:
+        """Whether the columns of the scores do not compete, so that each has its own sigmoid."""
+        return self.multilabel or self.ordinal
+
+    def for_label(self, column: int) -> "Rule":
+        """Return the rule for one label of a multilabel model."""
+        return replace(self, column=column, cuts=(self.cuts[column % len(self.cuts)],))
+
+    def logits(self, scores: Tensor) -> Tensor:
+        """Return a logit per class, or a binary model's one, from the logits that the model gave."""
+        if self.versus_rest is not None:
+            others = scores.index_fill(1, scores.new_tensor([self.versus_rest], dtype=torch.long), -math.inf)
+            scores = scores[:, self.versus_rest, None] - others.logsumexp(1, keepdim=True)
+        scores = scores if self.sign > 0 else -scores
+        if self.column is not None:
+            return scores[:, self.column, None]
+        if self.ordinal:
+            scores = _between_levels(scores)
+        if self.classes_of is None:
+            return scores
+        index = scores.new_tensor(self.classes_of, dtype=torch.long).expand_as(scores)
+        return scores.new_full((len(scores), self.width), -math.inf).scatter_reduce(1, index, scores, "amax")
+
+    def classes(self, logits: Tensor) -> Tensor:
+        """Return the class of each row of what `logits` gave."""
+        if logits.shape[1] == 1:
+            return (logits[:, 0] > self.cuts[0]).long()
+        if not self.ordinal and self.cuts == (0.0,):
+            return logits.argmax(1)
+        below, above = logits.logcumsumexp(1)[:, :-1], logits.flip(1).logcumsumexp(1).flip(1)[:, 1:]
+        return (above - below > self.cuts[0]).sum(1)
+
+
+def _between_levels(levels: Tensor) -> Tensor:
+    """Return log P(class = k), the difference of two sigmoids, from the logits of P(class > k)."""
+    ordered = levels.sort(1, descending=True).values
+    gaps = (ordered[:, :-1] - ordered[:, 1:]).clamp_min(1e-12)
+    inner = F.pad(torch.log(-torch.expm1(-gaps)), (1, 1))
+    return F.pad(F.logsigmoid(ordered), (1, 0)) + F.pad(F.logsigmoid(-ordered), (0, 1)) + inner

@@ -1,0 +1,150 @@
+"""From a classifier's scores to predictions, ledger columns, and the numbers to explain and to attack."""
+
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lightning_xai.model.predictor import Model, Predictor
+from lightning_xai.records.columns import to_numpy
+from lightning_xai.records.ledger import NO_PREDICTION
+from lightning_xai.records.names import check_choice
+from lightning_xai.tasks.base import Score, Task, TaskModel
+from lightning_xai.tasks.classification.labels import check_classes, per_sample_classes
+from lightning_xai.tasks.classification.rules import Rule
+from lightning_xai.tasks.classification.scores import (
+    Outputs,
+    ScoreWatch,
+    class_scores,
+    find_scores,
+    logits_from_probabilities,
+    unknown_column,
+)
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """One entry per sample.
+
+    Attributes:
+        label: The true class.
+        prediction: The predicted class, or -1 where the logits are NaN.
+        confidence: The probability of the predicted class.
+        loss: The cross-entropy, in nats.
+    """
+
+    label: np.ndarray
+    prediction: np.ndarray
+    confidence: np.ndarray
+    loss: np.ndarray
+
+
+@dataclass(frozen=True)
+class Classification(Task):
+    """Outputs are (N, K) logits, and labels are class indices.
+
+    Attributes:
+        outputs: What the model's scores are. If that is None, its first call shows it.
+        rule: How scores become a class.
+    """
+
+    outputs: Outputs | None = None
+    rule: Rule = field(default_factory=Rule)
+
+    def read(self, model: Predictor, inputs: Any) -> Tensor:
+        outputs, each = self.outputs or model.memo.get("outputs"), self.rule.each
+        with nullcontext() if outputs == "logits" else ScoreWatch() as watch:
+            output = model.output(inputs)
+        scores = class_scores(output, len(inputs))
+        if watch is not None and outputs is None:
+            is_tensor = isinstance(find_scores(output, len(inputs)), Tensor)
+            if not is_tensor and scores.shape[1] == 1:
+                raise unknown_column()
+            in_torch = is_tensor and (model.module is not None or isinstance(inputs, Tensor))
+            outputs = model.memo["outputs"] = watch.outputs(scores.detach(), each, in_torch)
+        if watch is not None and outputs == "probabilities":
+            exact = watch.logits_behind(scores, each)  # a probability near 1 has lost the digits of its logit
+            scores = logits_from_probabilities(scores, each) if exact is None else exact
+        return self.rule.logits(scores)
+
+    def logits(self, scores: Tensor) -> Tensor:
+        """Return the logits of (N, K) scores that the model has already given."""
+        squashed = self.outputs == "probabilities"
+        return self.rule.logits(logits_from_probabilities(scores, self.rule.each) if squashed else scores)
+
+    def labels(self, values: Any, count: int, name: str) -> Tensor:
+        return per_sample_classes(values, count, name)
+
+    def check_labels(self, labels: Tensor, outputs: Tensor, name: str = "labels") -> None:
+        check_classes(labels, count_classes(outputs), name)
+
+    def predict(self, outputs: Tensor) -> Tensor:
+        """Return the predicted classes. A row with NaN gets `NO_PREDICTION`, which is never right."""
+        return _unless_nan(self.rule.classes(outputs), outputs)
+
+    def columns(self, outputs: Tensor, labels: Tensor, predicted: Tensor | None = None) -> Predictions:
+        self.check_labels(labels, outputs)
+        predicted = self.predict(outputs) if predicted is None else _unless_nan(predicted, outputs)
+        wanted = torch.stack([predicted.clamp_min(0), labels.to(outputs.device)], 1)
+        own, true = log_probabilities(outputs).gather(1, wanted).unbind(1)
+        # One transfer, since the host waits for the device at each.
+        values = to_numpy(torch.stack([predicted.float(), own.exp().float(), 0 - true.float()]))
+        return Predictions(to_numpy(labels), values[0].astype(np.int64), values[1], values[2])
+
+    def target(self, given: Tensor | None, outputs: Tensor) -> Tensor:
+        if given is None:
+            return self.predict(outputs.detach()).clamp_min(0)
+        self.check_labels(given, outputs, "target")
+        return given.to(outputs.device, copy=True)
+
+    def score(self, outputs: Tensor, target: Tensor, score: Score = "logit") -> Tensor:
+        """Return each row's logit or probability of its target class."""
+        check_choice("score", score, ("logit", "probability"))
+        if score == "probability":
+            return log_probabilities(outputs).gather(1, target[:, None])[:, 0].exp()
+        if outputs.shape[1] == 1:
+            return outputs[:, 0] * (2 * target - 1)
+        return outputs.gather(1, target[:, None])[:, 0]
+
+    def attack_loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """Return logsumexp(other logits) - (true logit), whose gradient points as the cross-entropy's."""
+        logits = _per_class(outputs)
+        others = logits.scatter(1, labels[:, None], -torch.inf)
+        return others.logsumexp(1) - logits.gather(1, labels[:, None])[:, 0]
+
+
+def classifier(model: Model, outputs: Outputs | None = None) -> TaskModel:
+    """Wrap a module, a bound method or any callable that gives class scores."""
+    if isinstance(model, TaskModel):
+        return model
+    if outputs is not None:
+        check_choice("outputs", outputs, ("logits", "probabilities"))
+    if not callable(model):
+        raise TypeError(
+            f"`model` must be a module or a function, got {type(model).__name__}. "
+            "For a scikit-learn estimator pass its `predict_proba`."
+        )
+    owner = getattr(model, "__self__", model)
+    return TaskModel(model, owner if isinstance(owner, nn.Module) else None, task=Classification(outputs))
+
+
+def count_classes(logits: Tensor) -> int:
+    """Return how many classes the logits choose from."""
+    return max(logits.shape[1], 2)
+
+
+def log_probabilities(logits: Tensor) -> Tensor:
+    """Return (N, classes) log-probabilities."""
+    return _per_class(logits).log_softmax(1)
+
+
+def _per_class(logits: Tensor) -> Tensor:
+    return F.pad(logits, (1, 0)) if logits.shape[1] == 1 else logits
+
+
+def _unless_nan(classes: Tensor, logits: Tensor) -> Tensor:
+    return classes.masked_fill(logits.isnan().any(1), NO_PREDICTION)
