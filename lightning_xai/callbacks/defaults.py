@@ -12,7 +12,7 @@ from lightning_xai.callbacks.performance.calibration import Calibration
 from lightning_xai.callbacks.performance.paired_errors import PairedErrors
 from lightning_xai.callbacks.performance.slice_metrics import SliceMetrics
 from lightning_xai.callbacks.recorder import Recorder
-from lightning_xai.engine.publishing import run_folder
+from lightning_xai.engine.publisher import run_folder
 from lightning_xai.records.names import printable
 from lightning_xai.records.report import ALARM
 from lightning_xai.records.run import Run, read_run

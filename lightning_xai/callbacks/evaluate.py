@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 from lightning_xai.callbacks.gate.gate import Gate
 from lightning_xai.callbacks.gate.verdicts import raise_if_broken
 from lightning_xai.callbacks.recorder import Recorder
+from lightning_xai.engine.compat import attached_trainer
 from lightning_xai.engine.reading import named_fields
 from lightning_xai.model.compat import tree_leaves
 from lightning_xai.model.isolation import private_randomness
@@ -36,7 +37,11 @@ class _Evaluated(LightningModule):
         )
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> dict[str, Any]:
-        model, forward, reader = self.evaluated_model, self._recorder.forward, self._recorder.reader
+        model, forward, reader = (
+            self.evaluated_model,
+            self._recorder.settings.forward,
+            self._recorder.settings.reader,
+        )
         inputs, labels = (reader.field(batch, name) for name in ("inputs", "labels"))
         further = {  # such as an attention mask
             name: value
@@ -93,7 +98,7 @@ def evaluate(
         device = next((tensor.device for tensor in (*model.parameters(), *model.buffers())), None)
         modes = [(module, module.training) for module in model.modules()]
         gradients = [(parameter, parameter.grad) for parameter in model.parameters()]  # Lightning clears them
-        attached = getattr(model, "_trainer", None)
+        attached = attached_trainer(model)
         try:
             module: Any = model if has_step else _Evaluated(model, recorder)
             trainer.validate(module, dataloader, verbose=False)

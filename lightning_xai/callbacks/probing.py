@@ -1,7 +1,7 @@
 """What the callbacks that explain single samples share: the probes, and the masker."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
 import numpy as np
@@ -24,6 +24,32 @@ SHOWN_CARDS = 4
 _EVERY_SAMPLE = 2**62
 
 
+@dataclass(frozen=True)
+class Context:
+    """All that an explainer needs beside the model and a batch.
+
+    Attributes:
+        seed: The Recorder's.
+        rehearsal: Whether this is the sanity check, in which a rough result will do.
+        class_names: A name per class.
+        masker: Cuts the samples into parts, if the explainer uses one on this kind of data.
+    """
+
+    seed: int
+    rehearsal: bool
+    class_names: list[str]
+    masker: Masker | None
+
+
+@dataclass
+class _Probing:
+    lacking: int | None = None  # how many samples the masker needs as its background
+    masker: Masker | None = None
+    late: dict[str, dict[str, Any]] = field(
+        default_factory=dict
+    )  # the figures that had to wait for it, by id
+
+
 class Prober(Observer):
     """The base of the callbacks that explain the probes, or every sample.
 
@@ -31,7 +57,7 @@ class Prober(Observer):
         masker: Its own masker, which comes before the Recorder's.
     """
 
-    calls_model = uses_probes = True
+    calls_model = changes_inputs = uses_probes = True
     masker: Masker | None = None
 
     def __init__(self, samples: Scope, every_n_epochs: int, name: str | None) -> None:
@@ -44,73 +70,77 @@ class Prober(Observer):
         return False
 
     def figures_of(
-        self, model: TaskModel, inputs: Any, labels: Tensor, regions: Mapping[str, Tensor], current: Pass
+        self, model: TaskModel, inputs: Any, labels: Tensor, regions: Mapping[str, Tensor], context: Context
     ) -> Mapping[str, Any]:
         """Return the ledger columns of a batch, for `samples="all"`."""
         raise NotImplementedError
 
     def _given_masker(self, inputs: Any, current: Pass) -> Masker:
-        masker = self.masker or current.recorder.masker or default_masker(inputs)
+        masker = self.masker or current.settings.masker or default_masker(inputs)
         if isinstance(masker, TabularMasker) and masker.normalize is None:
             return masker.in_units((current.space.mean, current.space.std))
         return masker
 
-    def masker_for(self, inputs: Any, current: Pass) -> Masker:
-        """Return the masker, with a background from the data if it needs one."""
-        if (key := f"{self.name}/masker") not in current.notes:
+    def masker_for(self, inputs: Any, current: Pass) -> Masker | None:
+        """Return the masker if it uses one, with a background from the data if that is needed."""
+        state = current.state(self.name, _Probing)
+        if state.masker is None and self.uses_masker(current):
             masker = self._given_masker(inputs, current)
             if masker.lacks_background:
                 rows = [sample.inputs for sample in current.kept(f"background/{masker.lacks_background}")]
                 masker = masker.with_background(stack_inputs(rows))
-            current.notes[key] = masker
-        found: Masker = current.notes[key]
-        return found
+            state.masker = masker
+        return state.masker
+
+    def context(self, inputs: Any, current: Pass) -> Context:
+        """Return what explaining a batch needs of the pass."""
+        masker = self.masker_for(inputs, current)
+        return Context(current.settings.seed, current.rehearsal, current.class_names, masker)
 
     def measure(self, batch: Batch, current: Pass) -> Mapping[str, Any]:
-        if (key := f"{self.name}/lacks") not in current.notes:
+        state = current.state(self.name, _Probing)
+        if state.lacking is None:
             masks = self.uses_masker(current)
-            current.notes[key] = masks and self._given_masker(batch.inputs, current).lacks_background
-        if lacks := current.notes[key]:
-            current.reservoir(f"background/{lacks}", lacks).offer(batch)
+            state.lacking = self._given_masker(batch.inputs, current).lacks_background if masks else 0
+        if state.lacking:
+            current.reservoir(f"background/{state.lacking}", state.lacking).offer(batch)
         if self.samples == "probes" or current.rehearsal:
             return {}
-        if lacks:  # these must wait for the background, which is complete only when the pass ends
+        if state.lacking:  # these must wait for the background, which is complete only when the pass ends
             current.reservoir(f"{self.name}/waiting", _EVERY_SAMPLE).offer(batch)
             return {}
-        return self.figures_of(batch.model, batch.inputs, batch.labels, batch.regions, current)
+        context = self.context(batch.inputs, current)
+        return self.figures_of(batch.model, batch.inputs, batch.labels, batch.regions, context)
 
     def finish(self, current: Pass) -> None:
-        current.recorder.check_probes(current)
-        if waiting := current.kept(f"{self.name}/waiting"):
+        if not current.rehearsal:
+            current.settings.probes.check(current.probes, current.ledger["id"], current.stage)
 
-            def rows(model: TaskModel, inputs: Any, samples: list[Sample]) -> list[dict[str, Any]]:
-                columns = self.figures_of(model, inputs, *labels_and_regions(samples), current)
-                return [
-                    {name: values[row].item() for name, values in columns.items()}
-                    for row in range(len(samples))
-                ]
-
-            found = dict(
-                zip((str(sample.id) for sample in waiting), self.share(waiting, rows, current), strict=True)
+        def rows(model: TaskModel, inputs: Any, samples: list[Sample]) -> list[dict[str, Any]]:
+            columns = self.figures_of(
+                model, inputs, *labels_and_regions(samples), self.context(inputs, current)
             )
-            # Identical samples without ids share a fingerprint, to which the ledger has added a number.
-            ids = [str(key) for key in ledger.column(current.ledger, "id").to_pylist()]
-            ordered = [found.get(key) or found[key.rpartition("-")[0]] for key in ids]
-            for name in ordered[0]:
-                values = np.array([row[name] for row in ordered])
-                current.ledger = current.ledger.append_column(f"{self.name}/{name}", [values])
+            return [
+                {name: values[row].item() for name, values in columns.items()} for row in range(len(samples))
+            ]
+
+        if waiting := current.kept(f"{self.name}/waiting"):
+            found = zip(waiting, self.share(waiting, rows, current), strict=True)
+            current.state(self.name, _Probing).late = {str(sample.id): row for sample, row in found}
+
+    def derive(self, current: Pass) -> Mapping[str, Any]:
+        if not (found := current.state(self.name, _Probing).late):
+            return {}
+        # Identical samples without ids share a fingerprint, to which the ledger has added a number.
+        ids = [str(key) for key in ledger.column(current.ledger, "id").to_pylist()]
+        ordered = [found.get(key) or found[key.rpartition("-")[0]] for key in ids]
+        return {name: np.array([row[name] for row in ordered]) for name in ordered[0]}
 
     def share(
         self, samples: list[Sample], work: Callable[[TaskModel, Any, list[Sample]], list[T]], current: Pass
     ) -> list[T]:
         """Return `work(model, inputs, some samples)` for each sample, shared out over the ranks."""
-
-        def on_a_few(few: list[Sample]) -> list[T]:
-            assert current.model is not None
-            extras = tuple(map(stack_inputs, zip(*(sample.extras for sample in few), strict=True)))
-            return work(replace(current.model, extras=extras), stack_inputs([s.inputs for s in few]), few)
-
-        return current.share(samples, on_a_few, type(self).__name__)
+        return current.share(samples, work, type(self).__name__)
 
 
 def labels_and_regions(samples: list[Sample]) -> tuple[Tensor, dict[str, Tensor]]:

@@ -4,32 +4,34 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_xai.callbacks.base import Observer, observers_of
 from lightning_xai.callbacks.galleries import GALLERY_SIZE, gallery
-from lightning_xai.engine.conductor import Conductor
+from lightning_xai.engine.compat import put_first
+from lightning_xai.engine.hooks import HookHost
+from lightning_xai.engine.observer import observers_of
 from lightning_xai.engine.passes import Pass
-from lightning_xai.engine.ranks import is_sharded
+from lightning_xai.engine.probes import Probes
 from lightning_xai.engine.reading import BatchReader, Selector, name_attributes
+from lightning_xai.engine.retention import retain
 from lightning_xai.engine.samples import Batch
+from lightning_xai.engine.settings import Settings
 from lightning_xai.engine.stages import follow_labels
 from lightning_xai.maskers.base import Masker
 from lightning_xai.model.pixels import PixelSpace
 from lightning_xai.model.routes import Forward
 from lightning_xai.records import ledger
-from lightning_xai.records.columns import as_column, group_codes, positions_in
+from lightning_xai.records.columns import group_codes
 from lightning_xai.records.ledger import NO_PREDICTION
 from lightning_xai.records.metadata import Metadata
 from lightning_xai.records.names import check_choice, check_count
 from lightning_xai.records.report import Report
-from lightning_xai.records.run import StoredPass, delete_pass
+from lightning_xai.records.run import StoredPass
 from lightning_xai.stats.intervals import rate
 from lightning_xai.tasks.classification.scores import Outputs
 
 
-class Recorder(Observer):
+class Recorder(HookHost):
     """Keeps every prediction of each validation and test pass, from the forward that the step already ran.
 
     All other callbacks work from its recording and settings. Where none is listed, a default one serves.
@@ -63,7 +65,7 @@ class Recorder(Observer):
         name: As for every callback.
     """
 
-    default_name = "recorder"
+    kind, default_name = "Recorder", "recorder"
 
     def __init__(
         self,
@@ -94,52 +96,47 @@ class Recorder(Observer):
         check_count("seed", seed, 0)
         if outputs is not None:
             check_choice("outputs", outputs, ("logits", "probabilities"))
-        self._probe_ids = as_column(probes, "`probes`") if np.ndim(probes) else None
-        self._probe_count: Any = probes if self._probe_ids is None else len(self._probe_ids)
-        check_count("probes", self._probe_count)
         check_count("keep", 1 if keep is None else keep)
         check_count("previews", previews, 0)
-        self.keep, self.masker, self.previews = keep, masker, previews
         key = metadata_id or (ids if isinstance(ids, str) else "id")
-        self.metadata = None if metadata is None else Metadata(metadata, key)
-        joined = self.metadata.names if self.metadata else []
-        self.metadata_groups = groups if isinstance(groups, str) and groups in joined else None
-        if "group" in joined and self.metadata_groups != "group":
+        table = None if metadata is None else Metadata(metadata, key)
+        joined = table.names if table else []
+        table_groups = groups if isinstance(groups, str) and groups in joined else None
+        if "group" in joined and table_groups != "group":
             raise ValueError(
                 "`metadata` has a column 'group'. Rename it, or pass groups='group' if it is that."
             )
         names = _names(class_names)
-        self.reader = BatchReader(
+        reader = BatchReader(
             inputs,
             labels,
             ids,
-            None if self.metadata_groups else groups,
+            None if table_groups else groups,
             {n: s for n, s in name_attributes(attributes).items() if not (n == s and n in joined)},
             dict(regions or {}),
             names,
             follow_labels(multilabel, names),
         )
-        self.forward, self.outputs, self.seed = forward, outputs, int(seed)
-        self.space = PixelSpace.of(normalize, bounds)
-        self.conductor: Conductor | None = None
-        self.last_report = Report()
-        self._inference_modes: list[tuple[Any, bool]] = []
+        self.settings = Settings(
+            reader=reader,
+            metadata=table,
+            metadata_groups=table_groups,
+            forward=forward,
+            outputs=outputs,
+            space=PixelSpace.of(normalize, bounds),
+            masker=masker,
+            probes=Probes.of(probes),
+            seed=int(seed),
+            previews=previews,
+            keep=keep,
+        )
 
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"conductor": None, "last_report": Report(), "_inference_modes": []}
-
-    # What it reports
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        install_recorder(trainer, stage)
 
     def scalar_names(self, trainer: Trainer) -> list[str]:
         return ["count", "accuracy", "loss", "nan_rate"]
-
-    def offer_probes(self, batch: Batch, current: Pass) -> None:
-        """Keep those of a batch's samples that are probes."""
-        chosen = (
-            None if self._probe_ids is None or current.rehearsal else positions_in(batch.ids, self._probe_ids)
-        )
-        reservoir = current.reservoir("probes", self._probe_count, stratified=chosen is None)
-        reservoir.offer(batch, where=None if chosen is None else chosen >= 0, priority=chosen)
 
     def measure(self, batch: Batch, current: Pass) -> Mapping[str, Any]:
         if not self.is_due(current.trainer):
@@ -172,125 +169,21 @@ class Recorder(Observer):
             return report
         for name, title, rule in (
             ("confident_errors", "Most confident errors", f"The highest confidence among {errors} errors."),
-            ("random_wrong", "Random errors", f"Drawn with seed {self.seed} from {errors} errors."),
-            ("random_right", "Random right answers", f"Drawn with seed {self.seed} from {count - errors}."),
+            ("random_wrong", "Random errors", f"Drawn with seed {self.settings.seed} from {errors} errors."),
+            (
+                "random_right",
+                "Random right answers",
+                f"Drawn with seed {self.settings.seed} from {count - errors}.",
+            ),
         ):
             report.include(gallery(current, current.kept(f"{self.name}/{name}"), name, title, rule))
         return report
 
-    def remember(self, stored: Any) -> None:
-        """It compares no passes."""
-
-    def retain(self, stored: StoredPass, observers: Sequence[Observer]) -> None:
-        """Note a new pass, and delete those of this run that `keep` no longer covers."""
-        if self.keep is None:
-            return
-        super().remember(stored)
-        needed = {entry["location"] for one in observers for entry in one.needs(stored.stage)}
-        for location in {entry["location"] for entry in self.state["passes"][stored.stage]} - needed:
-            delete_pass(location)
-            for observer in observers:
-                observer.forget(stored.stage, location)
-
-    def needs(self, stage: str) -> list[dict[str, Any]]:
-        return self._passes(stage)[-(self.keep or 0) :]
-
-    def check_probes(self, current: Pass) -> None:
-        """Raise if validation lacks a sample that the user named as a probe."""
-        if self._probe_ids is None or current.rehearsal:
-            return
-        found = pa.array([probe.id for probe in current.probes], current.ledger["id"].type)
-        if len(lacking := self._probe_ids.filter(positions_in(self._probe_ids, found) < 0)):
-            raise ValueError(
-                f"`probes` must be ids of samples, but {current.stage!r} has no {lacking[0].as_py()!r}. "
-                f"Its ids look like {current.ledger['id'][0].as_py()!r}."
-            )
-
-    # Lightning's hooks, on behalf of all observers
-
-    def open(self, trainer: Trainer, stage: str) -> None:
-        """Get ready for one call of the Trainer."""
-        observers = observers_of(trainer)
-        names = [observer.name for observer in observers]
-        for name in {name for name in names if names.count(name) > 1}:
-            raise ValueError(f"Two callbacks are named {name!r}, and would log over each other. Set `name=`.")
-        for observer in observers:
-            observer.check(trainer)
-        callers = [
-            type(observer).__name__
-            for observer in observers
-            if observer.calls_model and not observer.optional
-        ]
-        callers += ["Recorder(forward=...)"] * (self.forward is not None)
-        if callers and is_sharded(trainer):
-            raise ValueError(
-                f"{' and '.join(callers)} must call the model, which this strategy shards over the devices. "
-                "Train with the callbacks that only read predictions, and run the others "
-                "on the checkpoint with lightning_xai.evaluate."
-            )
-        self.conductor = Conductor(trainer, self)
-        if any(observer.calls_model for observer in observers):
-            # A tensor that the model caches under inference mode cannot take part in a gradient.
-            for loop in (trainer.validate_loop, trainer.test_loop):
-                self._inference_modes.append((loop, loop.inference_mode))
-                loop.inference_mode = False
-
-    def _close(self) -> None:
-        if self.conductor is not None:
-            self.conductor.close()
-            self.last_report, self.conductor = self.conductor.report, None
-        while self._inference_modes:
-            loop, loop_mode = self._inference_modes.pop()
-            loop.inference_mode = loop_mode
-
-    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._close()
-
-    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self._close()
-
-    @property
-    def _running(self) -> Conductor:
-        assert self.conductor is not None
-        return self.conductor
-
-    def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._running.start(pl_module, "val", trainer.val_dataloaders)
-
-    def on_test_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._running.start(pl_module, "test", trainer.test_dataloaders)
-
-    def on_validation_batch_start(
-        self,
-        trainer: Trainer,
-        pl_module: LightningModule,
-        batch: Any,
-        batch_idx: int,
-        dataloader_idx: int = 0,
-    ) -> None:
-        self._running.before_step(batch, dataloader_idx)
-
-    def on_validation_batch_end(
-        self,
-        trainer: Trainer,
-        pl_module: LightningModule,
-        outputs: Any,
-        batch: Any,
-        batch_idx: int,
-        dataloader_idx: int = 0,
-    ) -> None:
-        self._running.after_step(batch, outputs, dataloader_idx)
-
-    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._running.finish(pl_module)
-
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._running.publish()
-
-    on_test_batch_start = on_validation_batch_start
-    on_test_batch_end = on_validation_batch_end
-    on_test_epoch_end = on_validation_epoch_end
-    on_test_end = on_validation_end
+    def remember(self, stored: StoredPass) -> None:
+        if self.settings.keep is not None and self._trainer and (trainer := self._trainer()):
+            super().remember(stored)
+            written = [entry["location"] for entry in self._passes(stored.stage)]
+            retain(stored.stage, written, self.settings.keep, observers_of(trainer))
 
 
 def _names(class_names: Any) -> list[str] | None:
@@ -307,16 +200,13 @@ def recorder_of(trainer: Trainer) -> Recorder | None:
     return recorders[0] if recorders else None
 
 
-def install_recorder(trainer: Trainer, module: LightningModule, stage: str) -> None:
+def install_recorder(trainer: Trainer, stage: str) -> None:
     """Make sure that the Trainer has a Recorder, first in its list and ready.
 
     Being first, it sees the validated weights at the end of a pass, before a callback such as
     `WeightAveraging` swaps them back, and it logs before any other callback reads a scalar.
     """
     recorder = recorder_of(trainer) or Recorder()
-    # A new list, because Lightning is going through the old one.
-    others = [callback for callback in trainer.callbacks if callback is not recorder]  # type: ignore[attr-defined]
-    trainer.callbacks = [recorder, *others]  # type: ignore[attr-defined]
-    recorder.log, recorder.log_dict = module.log, module.log_dict  # type: ignore[attr-defined]
+    put_first(trainer, recorder)
     if recorder.conductor is None and stage != "predict":
-        recorder.open(trainer, stage)
+        recorder.open(trainer)

@@ -17,7 +17,7 @@ from lightning_xai.engine.ranks import on_first_rank
 from lightning_xai.engine.samples import Batch
 from lightning_xai.model.batching import logits_in_batches
 from lightning_xai.model.compat import uncompiled_name
-from lightning_xai.model.routes import direct, takes_module
+from lightning_xai.model.routes import takes_module
 from lightning_xai.model.swapping import with_weights
 from lightning_xai.records.run import Run, load_run
 from lightning_xai.tasks.base import Task, TaskModel
@@ -105,9 +105,9 @@ class Reference:
             )
             if moved and isinstance(self.source, nn.Module):
                 self._placed = copy.deepcopy(self.source).to(mine)
-        forward = current.recorder.forward
+        forward = current.settings.forward
         if type(self._placed) is type(own.module) and (forward is None or takes_module(forward)):
-            call = partial(current.listener.route or direct, self._placed)
+            call = partial(own.call.func, self._placed)  # type: ignore[attr-defined]
             return TaskModel(call, self._placed, own.precision, own.extras, own.layout, task=own.task)
         return replace(
             classifier(self._placed), precision=own.precision, layout=own.layout, task=_alike(own.task)

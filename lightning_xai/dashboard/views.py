@@ -18,7 +18,6 @@ from lightning_xai.records.run import StoredPass, load_verdict
 from lightning_xai.render.heat import overlay
 
 PAGE, TABLE_PAGE = 24, 50
-SIGNED = ("Occlusion", "LIME", "IntegratedGradients")
 _VIEWS = ("runs", "summary", "history", "verdict", "slices", "errors", "paired", "cell", "probes", "table")
 
 
@@ -151,7 +150,7 @@ class Views:
                 probe["empty"] = not (values.any() and np.isfinite(values).all())
                 probe |= {
                     "picture": picture,
-                    "map": overlay(decode_picture(picture), values, stored.callbacks[callback] in SIGNED),
+                    "map": overlay(decode_picture(picture), values, callback in stored.signed),
                 }
             probes.append(probe)
         return {

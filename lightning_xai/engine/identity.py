@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import BatchSampler, DistributedSampler, SequentialSampler
 
+from lightning_xai.engine.compat import sharded_sampler
 from lightning_xai.records.columns import hash_text, scramble, to_numpy
 
 
@@ -33,7 +34,7 @@ class Order:
             self._size = len(sampler.dataset)  # type: ignore[arg-type]
             fixed = not sampler.shuffle and type(sampler).__name__.startswith("DistributedSampler")
             # Lightning shards any other sampler by wrapping it.
-            sampler = getattr(sampler.dataset, "_sampler", range(self._size))
+            sampler = range(self._size) if (inner := sharded_sampler(sampler)) is None else inner
         indices = range(len(sampler)) if type(sampler) is SequentialSampler else sampler
         # A dataset of ready batches has no index per sample, so its samples are counted.
         self._counted = ranks == 1 and batches is None and type(sampler) is SequentialSampler

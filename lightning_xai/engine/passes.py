@@ -1,59 +1,55 @@
 """One pass over one loader, as callbacks see it."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
 import pyarrow as pa
 from lightning.pytorch import Trainer
+from torch import nn
 
-from lightning_xai.engine.listener import Listener
 from lightning_xai.engine.progress import progress
 from lightning_xai.engine.ranks import together
-from lightning_xai.engine.samples import Reservoir, Sample
+from lightning_xai.engine.samples import Reservoir, Sample, stack_inputs
+from lightning_xai.engine.settings import Settings
 from lightning_xai.model.batching import chunks
 from lightning_xai.model.pixels import PixelSpace
 from lightning_xai.records.ledger import NO_PREDICTION
 from lightning_xai.tasks.base import TaskModel
 
-if TYPE_CHECKING:
-    from lightning_xai.callbacks.recorder import Recorder
-
 T = TypeVar("T")
 _SHARE_SIZE, _ROWS_SHARE_SIZE = 8, 64
 
 
-@dataclass
+@dataclass(frozen=True)
 class Pass:
-    """What the callbacks share while a loader is evaluated, and afterwards.
+    """What the callbacks share while a loader is evaluated, and afterwards. None of them can change it.
 
     Attributes:
         trainer: The Trainer.
-        recorder: Has the user's settings.
-        listener: Knows how the step calls the model.
+        settings: The Recorder's.
+        root: The user's module.
         stage: `val` or `test`, with the loader's name or index where there are several.
         rehearsal: Whether this is the sanity check, of which nothing is logged or kept.
         class_names: A name per class, once a batch has been seen.
         has_pictures: Whether the samples can be drawn, which texts and rows of a table cannot.
-        model: The verified model, where a callback calls it and this rank has seen a batch.
         ledger: A row per sample, once the pass has ended.
-        notes: For each callback by name, anything that it needs from one hook to the next.
         reservoirs: The samples that callbacks keep, by a name that starts with theirs.
-        workers: The ranks that have a `model`.
+        models: The functions that have given this rank's predictions, by `Sample.model`.
     """
 
     trainer: Trainer
-    recorder: "Recorder"
-    listener: Listener
+    settings: Settings
+    root: nn.Module
     stage: str
     rehearsal: bool
     class_names: list[str] = field(default_factory=list)
     has_pictures: bool = False
-    model: TaskModel | None = None
     ledger: pa.Table = field(default_factory=lambda: pa.table({}))
-    notes: dict[str, Any] = field(default_factory=dict)
     reservoirs: dict[str, Reservoir] = field(default_factory=dict)
-    workers: list[int] = field(default_factory=list)
+    models: dict[int, TaskModel] = field(default_factory=dict)
+    _states: dict[tuple[str, type], Any] = field(default_factory=dict)
 
     @property
     def epoch(self) -> int:
@@ -63,7 +59,7 @@ class Pass:
     @property
     def space(self) -> PixelSpace:
         """How inputs relate to pixels."""
-        return self.recorder.space
+        return self.settings.space
 
     @property
     def probes(self) -> list[Sample]:
@@ -74,35 +70,47 @@ class Pass:
         """Return the name of a label or a prediction."""
         return "NaN" if index == NO_PREDICTION else self.class_names[index]
 
+    def state(self, owner: str, kind: type[T]) -> T:
+        """Return what a callback carries from one phase of this pass to the next: at first, `kind()`."""
+        if (owner, kind) not in self._states:
+            self._states[owner, kind] = kind()
+        state: T = self._states[owner, kind]
+        return state
+
     def reservoir(self, name: str, size: int, stratified: bool = False) -> Reservoir:
         """Return the reservoir of that name, made on first use."""
-        return self.reservoirs.setdefault(name, Reservoir(size, stratified, self.recorder.seed))
+        return self.reservoirs.setdefault(name, Reservoir(size, stratified, self.settings.seed))
 
     def kept(self, name: str) -> list[Sample]:
         """Return a reservoir's samples, from all ranks."""
         return self.reservoirs[name].samples if name in self.reservoirs else []
 
     def share(
-        self, samples: Sequence[Sample], work: Callable[[list[Sample]], list[T]], title: str
+        self, samples: Sequence[Sample], work: Callable[[TaskModel, Any, list[Sample]], list[T]], title: str
     ) -> list[T]:
-        """Share samples out over the ranks, and return all results in order. All ranks must call it.
+        """Return `work(model, inputs, a few samples)` for each sample, in order. All ranks must call it.
 
-        `work` gets a few samples of one shape at a time.
+        A sample goes to the rank that has recorded it, and to the function that gave its prediction.
         """
 
         def my_part() -> dict[int, T]:
-            if self.trainer.global_rank not in self.workers:
-                return {}
-            mine = range(self.workers.index(self.trainer.global_rank), len(samples), len(self.workers))
-            by_shape: dict[Any, list[int]] = {}
-            for index in mine:
-                parts = (samples[index].inputs, *samples[index].extras)
-                by_shape.setdefault(tuple(getattr(part, "shape", ()) for part in parts), []).append(index)
+            mine = [n for n, sample in enumerate(samples) if sample.rank == self.trainer.global_rank]
+            alike: dict[Hashable, list[int]] = {}
+            for index in sorted(mine, key=lambda n: samples[n].place if samples[n].extras else (0, 0)):
+                one = samples[index]
+                # Further arguments can tie samples to their batch and its order, as sorted lengths do.
+                batch = one.place[0] if one.extras else None
+                alike.setdefault((one.model, getattr(one.inputs, "shape", ()), batch), []).append(index)
             results: dict[int, T] = {}
             size = _SHARE_SIZE if self.has_pictures else _ROWS_SHARE_SIZE
-            with progress(self.trainer, title, len(mine)) as advance:
-                for indices in (same[rows] for same in by_shape.values() for rows in chunks(len(same), size)):
-                    results.update(zip(indices, work([samples[index] for index in indices]), strict=True))
+            with progress(self.trainer, title, len(mine)) as advance, ExitStack() as observing:
+                for indices in (same[rows] for same in alike.values() for rows in chunks(len(same), size)):
+                    few = [samples[index] for index in indices]
+                    extras = tuple(map(stack_inputs, zip(*(one.extras for one in few), strict=True)))
+                    model = replace(self.models[few[0].model], extras=extras)
+                    observing.enter_context(model.observed())
+                    found = work(model, stack_inputs([one.inputs for one in few]), few)
+                    results.update(zip(indices, found, strict=True))
                     advance(len(indices))
             return results
 

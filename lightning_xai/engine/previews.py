@@ -26,8 +26,12 @@ class Previews:
         self._new: list[dict[str, Any]] = []
         self._allowance = 0.0
 
-    def offer(self, batch: Batch, current: Pass, batches: float) -> None:
-        """Take a batch's share of the errors, seeded. `batches` is the pass's number, if that is known."""
+    def offer(self, batch: Batch, current: Pass, loader: int) -> None:
+        """Take a batch's share of the errors, seeded."""
+        counts = (
+            current.trainer.num_test_batches if current.trainer.testing else current.trainer.num_val_batches
+        )
+        batches = float(counts[loader] if isinstance(counts, list) else counts)
         share = self._per_pass / current.trainer.world_size
         self._allowance += share / (batches if math.isfinite(batches) else 16)
         wrong = np.flatnonzero(batch.wrong)
@@ -49,7 +53,7 @@ class Previews:
         if key in self._made:
             return
         self._made.add(key)
-        masker = current.recorder.masker
+        masker = current.settings.masker
         if current.has_pictures:
             self._new.append({"id": key, "picture": encode_picture(picture(inputs, current.space))})
         elif isinstance(inputs, str):

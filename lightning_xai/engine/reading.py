@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_xai.maskers.regions import region_mask
-from lightning_xai.model.inputs import map_shape, take
+from lightning_xai.model.inputs import kind_of, map_shape, take
 from lightning_xai.records.columns import as_column, check_length, to_numpy
 from lightning_xai.records.ledger import CORE_COLUMNS
 from lightning_xai.records.names import suggest
@@ -46,6 +46,11 @@ class Reading:
     groups: pa.Array | None
     attributes: dict[str, pa.Array]
     regions: dict[str, Tensor]
+
+    @property
+    def has_pictures(self) -> bool:
+        """Whether the samples can be drawn."""
+        return kind_of(self.inputs) in ("images", "signals")
 
     def select(self, rows: np.ndarray) -> "Reading":
         """Return some of the rows."""

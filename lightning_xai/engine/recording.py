@@ -9,13 +9,14 @@ import numpy as np
 import pyarrow as pa
 from torch import Tensor
 
+from lightning_xai.engine.faults import Fault, Turns
 from lightning_xai.engine.identity import Order, number_twins
 from lightning_xai.engine.passes import Pass
 from lightning_xai.engine.ranks import gather
-from lightning_xai.engine.reading import IGNORED_LABEL, Reading
+from lightning_xai.engine.reading import IGNORED_LABEL
 from lightning_xai.engine.samples import Batch, Reservoir
 from lightning_xai.engine.stages import Stage
-from lightning_xai.functional.predictions import predictions
+from lightning_xai.engine.steps import Step
 from lightning_xai.records.columns import id_keys, repeated, scramble
 from lightning_xai.records.ledger import LedgerBuilder, column, stack
 from lightning_xai.tasks.base import TaskModel
@@ -31,67 +32,67 @@ class _Share:
     rows: pa.Table
     measured: dict[str, pa.Table]
     reservoirs: dict[str, Reservoir]
-    faults: dict[str, str]
+    faults: dict[str, Fault]
     class_names: list[str]
     has_pictures: bool
-    has_model: bool
 
 
 class Recording:
     """Fills a `Pass`.
 
     Attributes:
-        current: The pass.
+        current: The pass as it stands.
         stage: What it is about.
-        faults: Why a callback was skipped in it, by the callback's name.
-        seconds: What each callback has cost in it.
+        turns: How each callback has fared in it.
     """
 
     def __init__(self, current: Pass, stage: Stage) -> None:
         self.current, self.stage = current, stage
-        self.faults: dict[str, str] = {}
-        self.seconds: dict[str, float] = defaultdict(float)
+        self.turns = Turns()
+        self._batches = 0
         self._order = Order(stage.loader, current.trainer.global_rank, current.trainer.world_size)
         self._rows = LedgerBuilder()
         self._measured: dict[str, LedgerBuilder] = defaultdict(LedgerBuilder)
 
-    def record(self, reading: Reading, logits: Tensor, model: TaskModel | None) -> Batch | None:
+    def record(self, step: Step, model: TaskModel | None) -> Batch | None:
         """Add a batch's rows, and return its real samples if it has any."""
-        current, label = self.current, self.stage.column
-        self._name_classes(logits)
-        if label is not None:
-            reading, logits = replace(reading, labels=reading.labels[:, label]), logits[:, label, None]
-            model = model and replace(model, task=replace(model.task, rule=model.task.rule.for_label(label)))
-        current.has_pictures, current.model = getattr(reading.inputs, "ndim", 0) >= 3, model
-        positions, real = self._order.advance(len(logits))
-        real &= reading.labels.numpy() != IGNORED_LABEL
+        names = self._class_names(step.logits)
+        self.current = replace(self.current, class_names=names, has_pictures=step.reading.has_pictures)
+        if self.stage.column is not None:
+            step = step.for_label(self.stage.column)
+        self._batches += 1
+        positions, real = self._order.advance(len(step.logits))
+        real &= step.reading.labels.numpy() != IGNORED_LABEL
         if not real.any():
             return None
         if not real.all():
             rows = np.flatnonzero(real)
-            reading, logits, positions = reading.select(rows), logits[rows], positions[rows]
-            model = model and model.rows(rows)
+            step, positions, model = step.select(rows), positions[rows], model and model.rows(rows)
+        reading, settings, key = step.reading, self.current.settings, hash((step.key, step.task))
+        if model is not None:
+            model = replace(model, task=step.task)
+            self.current.models.setdefault(key, replace(model, extras=()))
         ids = (
             self._order.ids(positions, reading.inputs, reading.labels) if reading.ids is None else reading.ids
         )
-        results = predictions(logits, reading.labels)
-        if metadata := current.recorder.metadata:
-            reading = reading.joined(metadata.lookup(ids), current.recorder.metadata_groups)
+        results = step.task.columns(step.logits, reading.labels, step.predicted)
+        if settings.metadata:
+            reading = reading.joined(settings.metadata.lookup(ids), settings.metadata_groups)
         groups = {} if reading.groups is None else {"group": reading.groups}
         self._rows.append({"id": ids, **vars(results), **groups, **reading.attributes, _POSITION: positions})
-        draws = scramble(id_keys(ids), current.recorder.seed)
         return Batch(
             reading.inputs,
             reading.labels,
             ids,
-            draws,
-            logits,
+            scramble(id_keys(ids), settings.seed),
+            step.logits,
             results,
             reading.attributes,
             reading.regions,
             model,
-            np.flatnonzero(real),
-            len(real),
+            step.rows,
+            step.size,
+            (self.current.trainer.global_rank, key, self._batches),
         )
 
     def add_columns(self, owner: str, columns: Mapping[str, Any]) -> None:
@@ -99,14 +100,15 @@ class Recording:
         if columns:
             self._measured[owner].append({f"{owner}/{name}": values for name, values in columns.items()})
 
-    def _name_classes(self, logits: Tensor) -> None:
-        given, column = self.current.recorder.reader.class_names, self.stage.column
+    def _class_names(self, logits: Tensor) -> list[str]:
+        given, column = self.current.settings.reader.class_names, self.stage.column
         count = count_classes(logits) if column is None else logits.shape[1]
         if given is not None and len(given) != count:
             raise ValueError(f"`class_names` must name the model's {count} classes, got {len(given)} names.")
-        if not self.current.class_names:
-            names = list(given or map(str, range(count)))
-            self.current.class_names = names if column is None else [f"not {names[column]}", names[column]]
+        if given is not None and column is not None:
+            return [f"not {given[column]}", given[column]]
+        known = self.current.class_names  # episodes can differ in their number of classes
+        return known if len(known) >= count else list(given or map(str, range(count)))
 
     def close(self) -> bool:
         """Gather all ranks' rows and kept samples into the pass. Return whether it has any samples."""
@@ -116,36 +118,39 @@ class Recording:
             self._rows.build(),
             measured,
             current.reservoirs,
-            self.faults,
+            self.turns.faults,
             current.class_names,
             current.has_pictures,
-            bool(current.model),
         )
         self._rows, self._measured = LedgerBuilder(), defaultdict(LedgerBuilder)
         shares = gather(current.trainer, mine)
-        current.workers = [rank for rank, share in enumerate(shares) if share.has_model]
-        self.faults = {name: fault for share in shares for name, fault in share.faults.items()}
+        self.turns.faults = {name: fault for share in shares for name, fault in share.faults.items()}
         shares = [share for share in shares if len(share.rows)]
         if not shares:
             return False
         if not self._order.sharded and _saw_the_same([column(share.rows, "id") for share in shares]):
             shares = shares[:1]
-        current.class_names, current.has_pictures = shares[0].class_names, shares[0].has_pictures
-        current.reservoirs = {}
+        reservoirs: dict[str, Reservoir] = {}
         for share in shares:
             for name, reservoir in share.reservoirs.items():
-                current.reservoirs.setdefault(name, reservoir).absorb(reservoir)
-        current.ledger = self._join(shares)
+                reservoirs.setdefault(name, reservoir).absorb(reservoir)
+        self.current = replace(
+            current,
+            class_names=max((share.class_names for share in shares), key=len),
+            has_pictures=shares[0].has_pictures,
+            reservoirs=reservoirs,
+            ledger=self._join(shares),
+        )
         return True
 
     def _join(self, shares: list[_Share]) -> pa.Table:
         tables = [stack([share.rows for share in shares])]
-        for owner in shares[0].measured.keys() - self.faults.keys():
+        for owner in shares[0].measured.keys() - self.turns.faults.keys():
             tables.append(stack([share.measured[owner] for share in shares]))
         tables[1:] = sorted(tables[1:], key=lambda table: table.column_names)
         ledger = pa.table({name: table[name] for table in tables for name in table.column_names})
         ledger = (ledger.sort_by(_POSITION) if len(shares) > 1 else ledger).drop_columns(_POSITION)
-        ids, given = column(ledger, "id"), self.current.recorder.reader.ids is not None
+        ids, given = column(ledger, "id"), self.current.settings.reader.ids is not None
         if (given or not self._order.fixed) and (twice := repeated(ids)):
             if given:
                 raise ValueError(

@@ -16,7 +16,15 @@ from lightning_xai.tasks.classification.task import Predictions
 
 @dataclass(frozen=True)
 class Sample:
-    """One sample, on the CPU. `notes` is whatever the callback that kept it wanted with it."""
+    """One sample, on the CPU.
+
+    Attributes:
+        extras: Its rows of the model's further arguments.
+        notes: Whatever the callback that kept it wanted with it.
+        rank: The rank that recorded it.
+        model: Names the function that gave its prediction, among that rank's `Pass.models`.
+        place: The number of its batch, and its row there.
+    """
 
     id: Any
     label: int
@@ -26,6 +34,9 @@ class Sample:
     regions: dict[str, Tensor]
     extras: tuple[Any, ...]
     notes: Any
+    rank: int
+    model: int
+    place: tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -44,6 +55,7 @@ class Batch:
         verified: The model, where any callback calls it.
         rows: Where these samples stand in the step's batch.
         size: How many that had.
+        origin: The rank, the key of `verified` among its `Pass.models`, and the number of the batch.
     """
 
     inputs: Any
@@ -57,6 +69,7 @@ class Batch:
     verified: TaskModel | None
     rows: np.ndarray
     size: int
+    origin: tuple[int, int, int]
 
     @property
     def model(self) -> TaskModel:
@@ -71,7 +84,7 @@ class Batch:
 
     def sample(self, row: int, notes: Any) -> Sample:
         """Copy one sample, so that the batch's memory can go."""
-        results = self.results
+        results, (rank, model, number) = self.results, self.origin
         return Sample(
             self.ids[row].as_py(),
             int(results.label[row]),
@@ -81,6 +94,9 @@ class Batch:
             {name: _own(mask[row]) for name, mask in self.regions.items()},
             tuple(_own(extra[row]) for extra in (self.verified.extras if self.verified else ())),
             notes,
+            rank,
+            model,
+            (number, row),
         )
 
 

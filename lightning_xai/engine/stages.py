@@ -6,6 +6,7 @@ from typing import Any
 
 from lightning.pytorch.utilities import CombinedLoader
 
+from lightning_xai.engine.compat import takes_turns
 from lightning_xai.records.names import escape, suggest
 
 
@@ -57,7 +58,7 @@ def _name_loaders(kind: str, loaders: Any) -> dict[str, Any]:
     combined = loaders if hasattr(loaders, "flattened") else CombinedLoader(loaders, "sequential")
     if len(combined.flattened) == 1:
         return {kind: combined.flattened[0]}
-    if combined._mode != "sequential":  # each batch then holds a batch of every loader
+    if not takes_turns(combined):  # each batch then holds a batch of every loader
         return {kind: None}
     keyed = isinstance(combined.iterables, Mapping) and len(combined.iterables) == len(combined.flattened)
     names = combined.iterables if keyed else range(len(combined.flattened))

@@ -34,7 +34,7 @@ def version(tensor: Tensor) -> int:
 
 def share_memory(first: Tensor, second: Tensor) -> bool:
     """Tell whether one tensor is a view of the other."""
-    return torch._C._is_alias_of(first, second)
+    return torch._C._is_alias_of(first, second)  # type: ignore[attr-defined]
 
 
 def own_buffers(module: nn.Module) -> dict[str, Any]:

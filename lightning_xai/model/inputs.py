@@ -81,7 +81,7 @@ class Layout:
     @staticmethod
     def of(inputs: Any, module: nn.Module | None = None) -> "Layout":
         """Read it off a batch. The model's first convolution settles a shape that can be read both ways."""
-        shape = getattr(inputs, "shape", ())
+        shape: tuple[int, ...] = getattr(inputs, "shape", ())
         last = len(shape) in (4, 5) and shape[-1] in _COLOUR_CHANNELS and shape[1] > max(_COLOUR_CHANNELS)
         if last and module is not None:
             first = next((one for one in module.modules() if isinstance(one, nn.Conv2d | nn.Conv3d)), None)

@@ -87,6 +87,11 @@ def encode(column: pa.Array) -> tuple[np.ndarray, pa.Array]:
     return np.argsort(order)[encoded.indices.to_numpy()], encoded.dictionary.take(order)
 
 
+def members(codes: np.ndarray) -> list[np.ndarray]:
+    """Return the rows that have each code."""
+    return np.split(np.argsort(codes, kind="stable"), np.bincount(codes).cumsum()[:-1])
+
+
 def hash_text(text: str) -> int:
     """Return a 64-bit hash that is the same in every process."""
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")

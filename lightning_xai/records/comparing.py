@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from lightning_xai.records import ledger
 from lightning_xai.records.columns import group_codes
-from lightning_xai.records.pairing import PairedTable, paired_errors
+from lightning_xai.records.pairing import PairedTable, paired_by_slice, paired_errors
 from lightning_xai.records.run import StoredPass
 
 _PAIRED_COLUMNS = ["id", "label", "prediction", "confidence"]
@@ -49,13 +49,9 @@ class Comparison:
             table = self.a.table(f"{callback}/{self.a.stage}/table", ["key", "slice"])
             titles = dict(zip(*table.to_pydict().values(), strict=True))
             for column in slice_columns(self.rows, callback):
-                codes = np.asarray(column.indices)
-                members = np.split(np.argsort(codes, kind="stable"), np.bincount(codes).cumsum()[:-1])
-                for key, own in zip(column.dictionary.to_pylist(), members, strict=True):
-                    paired = paired_errors(
-                        first[own], second[own], groups=None if groups is None else groups[own]
-                    )
-                    lines.append(_line(titles[key], paired))
+                tables = paired_by_slice(first, second, np.asarray(column.indices), groups)
+                keys = column.dictionary.to_pylist()
+                lines += [_line(titles[key], paired) for key, paired in zip(keys, tables, strict=True)]
         return [_line("all", self.overall), *sorted(lines, key=lambda line: line["difference"])]
 
     def conditions(self) -> list[dict[str, Any]]:

@@ -46,6 +46,13 @@ def stack(parts: Sequence[pa.Table]) -> pa.Table:
     return pa.table({name: concatenate([column(p, name) for p in parts]) for name in parts[0].column_names})
 
 
+def with_columns(ledger: pa.Table, columns: Mapping[str, Mapping[str, Any]]) -> pa.Table:
+    """Return a ledger with further columns, by their callback and their name. None removes a column."""
+    named = dict(zip(ledger.column_names, ledger.columns, strict=True))
+    named |= {f"{owner}/{name}": values for owner, own in columns.items() for name, values in own.items()}
+    return pa.table({name: values for name, values in named.items() if values is not None})
+
+
 def column(ledger: pa.Table, name: str) -> pa.Array:
     """Return a column as one Arrow array."""
     return ledger[name].combine_chunks()

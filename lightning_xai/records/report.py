@@ -122,6 +122,7 @@ class Report:
         figures: Drawn for TensorBoard or as files.
         arrays: Stored exactly, such as maps and adversarial inputs.
         evidence: Sheets, curves and cards that the dashboard shows.
+        columns: Stored with the ledger. Other callbacks do not see them, as they see those of `derive`.
         ledgers: The ledger of each stage, in the report that `evaluate` returns.
     """
 
@@ -131,6 +132,7 @@ class Report:
     figures: dict[str, Figure] = field(default_factory=dict, repr=False)
     arrays: dict[str, np.ndarray] = field(default_factory=dict, repr=False)
     evidence: dict[str, Sheet | Curves | Card] = field(default_factory=dict, repr=False)
+    columns: dict[str, pa.Array] = field(default_factory=dict, repr=False)
     ledgers: dict[str, pa.Table] = field(default_factory=dict, repr=False)
 
     def include(self, other: "Report", prefix: str = "") -> None:

@@ -18,7 +18,7 @@ from lightning_xai.records.evidence import as_json
 from lightning_xai.records.names import file_name, suggest
 from lightning_xai.records.report import Report
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 PREVIEWS = pa.schema({"id": pa.string(), "picture": pa.binary(), "text": pa.string()})
 _MANIFEST = "pass.json"
 
@@ -141,9 +141,10 @@ class StoredPass:
         class_names: The name of each class.
         scalars: Our scalars and the user's own, as they stood at its end.
         tables: The caption of each table, by name.
-        callbacks: The class of each callback that reported on it, by name.
+        callbacks: The kind of each callback that reported on it, by name: the class of ours that it extends.
         findings: Their plain sentences.
         series: Names the passes of one stage and one call of the Trainer, which share their previews.
+        signed: The callbacks whose maps speak for and against a class.
     """
 
     location: str
@@ -157,6 +158,7 @@ class StoredPass:
     callbacks: dict[str, str] = field(repr=False)
     findings: dict[str, str] = field(repr=False)
     series: str = field(repr=False)
+    signed: list[str] = field(repr=False)
 
     def __hash__(self) -> int:
         return hash((self.location, self.series))
@@ -172,7 +174,7 @@ class StoredPass:
         return f"{self.location.rpartition('/passes/')[0]}/previews/{file_name(self.series)}"
 
     def named(self, kind: str) -> list[str]:
-        """Return the names of the callbacks of one class that reported on it."""
+        """Return the names of the callbacks of one kind that reported on it."""
         return [name for name, own in self.callbacks.items() if own == kind]
 
     def ledger(self, columns: list[str] | None = None) -> pa.Table:
@@ -229,7 +231,12 @@ def load_pass(location: str) -> StoredPass | None:
             "Upgrade lightning_xai."
         )
     manifest["scalars"] = {name: math.nan if v is None else v for name, v in manifest["scalars"].items()}
-    return StoredPass(location=location, **manifest)
+    return StoredPass(location=location, **(_from_version_1(manifest) if version == 1 else manifest))
+
+
+def _from_version_1(manifest: dict[str, Any]) -> dict[str, Any]:
+    kinds = ("Occlusion", "LIME", "IntegratedGradients")
+    return manifest | {"signed": [name for name, kind in manifest["callbacks"].items() if kind in kinds]}
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from lightning_xai.callbacks.attacks.fgsm import FGSM
+from lightning_xai.callbacks.attacks.base import AttackCallback
 from lightning_xai.callbacks.performance.slicer import SliceBy
 from lightning_xai.engine.passes import Pass
 from lightning_xai.engine.samples import Batch
@@ -11,7 +11,7 @@ from lightning_xai.functional.attacks.base import DEFAULT_EPSILONS, Attack, Norm
 from lightning_xai.functional.attacks.pgd import check_options, pgd
 
 
-class PGD(FGSM):
+class PGD(AttackCallback):
     """Robust accuracy under projected gradient descent, which is never above that under FGSM.
 
     Args:
@@ -29,7 +29,7 @@ class PGD(FGSM):
         name: As for every callback.
     """
 
-    default_name = "pgd"
+    kind, default_name = "PGD", "pgd"
 
     def __init__(
         self,

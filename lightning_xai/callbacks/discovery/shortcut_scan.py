@@ -38,6 +38,11 @@ class _Scan:
     after: np.ndarray
 
 
+@dataclass
+class _Scanning:
+    scan: _Scan | None = None
+
+
 class ShortcutScan(Prober):
     """Finds the window, feature or word that decides the prediction, by pasting it from other classes.
 
@@ -53,7 +58,7 @@ class ShortcutScan(Prober):
         name: As for every callback.
     """
 
-    default_name = "shortcuts"
+    kind, default_name = "ShortcutScan", "shortcuts"
     uses_probes = False
 
     def __init__(
@@ -77,7 +82,7 @@ class ShortcutScan(Prober):
         return ["follow_rate", "flip_rate", *["peak_follow_rate"] * self.peaks]
 
     def uses_masker(self, current: Pass) -> bool:
-        return not current.has_pictures and current.recorder.masker is not None
+        return not current.has_pictures and current.settings.masker is not None
 
     def measure(self, batch: Batch, current: Pass) -> Mapping[str, Any]:
         current.reservoir(
@@ -87,9 +92,7 @@ class ShortcutScan(Prober):
 
     def finish(self, current: Pass) -> None:
         samples = current.kept(f"{self.name}/samples")
-        masker = (
-            self.masker_for(stack_inputs([samples[0].inputs]), current) if self.uses_masker(current) else None
-        )
+        masker = self.masker_for(stack_inputs([samples[0].inputs]), current)
         inputs: Any = [sample.inputs for sample in samples]
         if not isinstance(masker, TextMasker):  # a window goes only between samples of one size
             shapes = [getattr(one, "shape", ()) for one in inputs]
@@ -104,7 +107,7 @@ class ShortcutScan(Prober):
             inputs,
             labels,
             right,
-            current.recorder.seed,
+            current.settings.seed,
             masker,
             window=self.window,
             stride=self.stride,
@@ -118,10 +121,12 @@ class ShortcutScan(Prober):
                 paster.predictions(faster, np.array([places[id(one)] for one in few]), self.batch_size)
             )
 
-        current.notes[self.name] = _Scan(samples, paster, np.array(self.share(samples, paste, current)))
+        current.state(self.name, _Scanning).scan = _Scan(
+            samples, paster, np.array(self.share(samples, paste, current))
+        )
 
     def report(self, current: Pass) -> Report:
-        scan: _Scan | None = current.notes.get(self.name)
+        scan = current.state(self.name, _Scanning).scan
         cues = self._cues(scan, current) if scan else []
         fixed = [cue for cue in cues if cue.name != PEAK]
         report = Report({"follow_rate": fixed[0].follow_rate if fixed else np.nan})

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,12 @@ _SCHEMA = pa.schema(
 )
 
 
+@dataclass
+class _Embeddings:
+    layer: nn.Linear | None = None
+    captured: list[Tensor] = field(default_factory=list)  # what it has read in this step
+
+
 class SliceFinder(Observer):
     """Searches the attributes, the label and cheap properties of the inputs for slices with more errors.
 
@@ -45,7 +51,7 @@ class SliceFinder(Observer):
         name: As for every callback.
     """
 
-    default_name = "slice_finder"
+    kind, default_name = "SliceFinder", "slice_finder"
 
     def __init__(
         self,
@@ -72,7 +78,7 @@ class SliceFinder(Observer):
         return ["count", "worst_gap"]
 
     def prepare(self, current: Pass) -> None:
-        root = current.listener.root
+        root = current.root
         layers = [module for module in root.modules() if isinstance(module, nn.Linear)]
         if (
             self.embedding
@@ -80,23 +86,24 @@ class SliceFinder(Observer):
             and not is_compiled(root)
             and not isinstance(root, torch.jit.ScriptModule)
         ):
-            current.notes[self.name] = layers[-1], []
+            current.state(self.name, _Embeddings).layer = layers[-1]
 
     def listen(self, current: Pass) -> AbstractContextManager[Any]:
-        if self.name not in current.notes:
+        state = current.state(self.name, _Embeddings)
+        if state.layer is None:
             return nullcontext()
-        layer, captured = current.notes[self.name]
-        captured.clear()
-        return layer.register_forward_pre_hook(
-            lambda module, args: captured.extend(sketch(x.detach()) for x in args[:1] if x.ndim > 1)
+        state.captured.clear()
+        return state.layer.register_forward_pre_hook(
+            lambda module, args: state.captured.extend(sketch(x.detach()) for x in args[:1] if x.ndim > 1)
         )
 
     def measure(self, batch: Batch, current: Pass) -> Mapping[str, Any]:
         current.reservoir(f"{self.name}/errors", _KEPT_ERRORS).offer(batch, batch.wrong)
-        padding = getattr(getattr(current.recorder.masker, "tokenizer", None), "pad_token_id", None)
+        padding = getattr(getattr(current.settings.masker, "tokenizer", None), "pad_token_id", None)
         columns = input_properties(batch.inputs, current.space, padding)
-        if self.name in current.notes:
-            layer, captured = current.notes[self.name]
+        state = current.state(self.name, _Embeddings)
+        if (layer := state.layer) is not None:
+            captured = state.captured
             width = min(layer.in_features, SKETCH_WIDTH)
             whole = len(captured) == 1 and len(captured[0]) == batch.size and captured[0].shape[1] == width
             blank = torch.zeros(len(batch.ids), width)
@@ -104,15 +111,21 @@ class SliceFinder(Observer):
             columns["embedding"] = embedding
         return columns
 
+    def derive(self, current: Pass) -> Mapping[str, Any]:
+        if f"{self.name}/embedding" not in current.ledger.column_names:
+            return {}
+        points = ledger.values(current.ledger, f"{self.name}/embedding")
+        return {
+            "embedding": None,
+            "cluster": clusters(points, current.settings.seed) if points.any() else None,
+        }
+
     def report(self, current: Pass) -> Report:
-        prefix, points = f"{self.name}/", None
-        if f"{prefix}embedding" in current.ledger.column_names:
-            points = ledger.values(current.ledger, f"{prefix}embedding")
-            current.ledger = current.ledger.drop_columns(f"{prefix}embedding")
-        rows = current.ledger
+        prefix, rows = f"{self.name}/", current.ledger
         attributes = {
             name.removeprefix(prefix): rows[name] for name in rows.column_names if name.startswith(prefix)
         }
+        cluster = attributes.pop("cluster", None)
         attributes |= {
             name: rows[name] for name in rows.column_names if name not in CORE_COLUMNS and "/" not in name
         }
@@ -126,10 +139,10 @@ class SliceFinder(Observer):
                 f"({one.low:.0%} to {one.high:.0%}), against {one.elsewhere:.0%} elsewhere."
             )
         self._add(report, "slices", found, current)
-        if points is not None and points.any():
-            codes = clusters(points, current.recorder.seed)
-            current.ledger = rows.append_column(f"{prefix}cluster", pa.array(codes))
-            self._add(report, "clusters", self._find({"cluster": codes.astype(str)}, current), current)
+        if cluster is not None:
+            self._add(
+                report, "clusters", self._find({"cluster": cluster.cast(pa.string())}, current), current
+            )
         return report
 
     def _find(self, attributes: Mapping[str, Any], current: Pass) -> list[FoundSlice]:
@@ -141,7 +154,7 @@ class SliceFinder(Observer):
             ledger.correct(current.ledger)[order],
             ordered,
             groups=None if groups is None else groups.take(order),
-            seed=current.recorder.seed,
+            seed=current.settings.seed,
             **self.options,
         )
         return [replace(one, mask=one.mask[back]) for one in found]

@@ -28,7 +28,7 @@ class SuspectLabels(Observer):
         name: As for every callback.
     """
 
-    default_name = "suspects"
+    kind, default_name = "SuspectLabels", "suspects"
 
     def __init__(
         self,
@@ -60,10 +60,14 @@ class SuspectLabels(Observer):
             [*core, *TALLIES]
         )
 
-    def report(self, current: Pass) -> Report:
+    def derive(self, current: Pass) -> Mapping[str, Any]:
         tallies = tally(current.ledger, self._before(current))
+        return {name: tallies[name] for name in TALLIES}
+
+    def report(self, current: Pass) -> Report:
+        tallies = current.ledger.select(["id", "label", "prediction", "confidence"])
         for name in TALLIES:
-            current.ledger = current.ledger.append_column(f"{self.name}/{name}", tallies[name])
+            tallies = tallies.append_column(name, current.ledger[f"{self.name}/{name}"])
         found = suspects(tallies, current.class_names, self.min_confidence)
         stubborn = ledger.column(found, "id").filter(ledger.values(found, "reason") == CONFIDENTLY_WRONG)
         flags = positions_in(ledger.column(tallies, "id"), stubborn) >= 0

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 
 from lightning_xai.callbacks.explainers.history import mean_of_defined
-from lightning_xai.callbacks.probing import SHOWN_CARDS, Prober, Scope, card_title
+from lightning_xai.callbacks.probing import SHOWN_CARDS, Context, Prober, Scope, card_title
 from lightning_xai.engine.passes import Pass
 from lightning_xai.engine.samples import Sample
 from lightning_xai.functional.anchors.anchor import Anchor, anchors, check_options
@@ -22,6 +23,11 @@ from lightning_xai.tasks.base import TaskModel
 
 _FIGURES = ("found", "precision", "coverage", "length")
 _REHEARSED_BUDGET = 16
+
+
+@dataclass
+class _Found:
+    rows: list[dict[str, Any]] = field(default_factory=list)
 
 
 def _figures(anchor: Anchor) -> dict[str, Any]:
@@ -52,7 +58,7 @@ class Anchors(Prober):
         name: As for every callback.
     """
 
-    default_name = "anchors"
+    kind, default_name = "Anchors", "anchors"
 
     def __init__(
         self,
@@ -86,21 +92,21 @@ class Anchors(Prober):
     def scalar_names(self, trainer: Trainer) -> list[str]:
         return ["found_rate", *_FIGURES[1:], "drift", "changed_rate", "flip_rate"]
 
-    def _anchors(self, model: TaskModel, inputs: Any, current: Pass) -> list[Anchor]:
+    def _anchors(self, model: TaskModel, inputs: Any, context: Context) -> list[Anchor]:
         return anchors(
             model,
             inputs,
-            self.masker_for(inputs, current),
-            budget=_REHEARSED_BUDGET if current.rehearsal else self.budget,
-            class_names=current.class_names,
-            seed=current.recorder.seed if self.seed is None else self.seed,
+            context.masker,
+            budget=_REHEARSED_BUDGET if context.rehearsal else self.budget,
+            class_names=context.class_names,
+            seed=context.seed if self.seed is None else self.seed,
             **self.options,
         )
 
     def figures_of(
-        self, model: TaskModel, inputs: Any, labels: Tensor, regions: Mapping[str, Tensor], current: Pass
+        self, model: TaskModel, inputs: Any, labels: Tensor, regions: Mapping[str, Tensor], context: Context
     ) -> Mapping[str, Any]:
-        rows = [_figures(anchor) for anchor in self._anchors(model, inputs, current)]
+        rows = [_figures(anchor) for anchor in self._anchors(model, inputs, context)]
         return {name: np.array([row[name] for row in rows]) for name in _FIGURES}
 
     def finish(self, current: Pass) -> None:
@@ -116,13 +122,15 @@ class Anchors(Prober):
                     "conditions": anchor.conditions if anchor.found else None,
                     "card": anchor.card(card_title(current, probe), current.space),
                 }
-                for probe, anchor in zip(probes, self._anchors(model, inputs, current), strict=True)
+                for probe, anchor in zip(
+                    probes, self._anchors(model, inputs, self.context(inputs, current)), strict=True
+                )
             ]
 
-        current.notes[self.name] = self.share(current.probes, explain, current)
+        current.state(self.name, _Found).rows = self.share(current.probes, explain, current)
 
     def report(self, current: Pass) -> Report:
-        found, probes = current.notes[self.name], current.probes
+        found, probes = current.state(self.name, _Found).rows, current.probes
         everything = self.samples == "all" and not current.rehearsal
         means = {
             name: mean_of_defined(

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,14 @@ from torch import Tensor
 
 from lightning_xai.callbacks.explainers.filmstrips import MOST_FRAMES, MOST_ROWS, filmstrip
 from lightning_xai.callbacks.explainers.history import MEASURES, Explained, Frame, compare, mean_of_defined
-from lightning_xai.callbacks.probing import SHOWN_CARDS, Prober, Scope, card_title, labels_and_regions
+from lightning_xai.callbacks.probing import (
+    SHOWN_CARDS,
+    Context,
+    Prober,
+    Scope,
+    card_title,
+    labels_and_regions,
+)
 from lightning_xai.callbacks.recorder import recorder_of
 from lightning_xai.engine.passes import Pass
 from lightning_xai.engine.samples import Sample
@@ -30,6 +37,11 @@ from lightning_xai.records.run import evenly_spaced, load_pass
 from lightning_xai.tasks.base import TaskModel
 
 
+@dataclass
+class _Maps:
+    probes: dict[str, Explained] = field(default_factory=dict)
+
+
 class Explainer(Prober):
     """The base of the callbacks that make a map per sample.
 
@@ -42,8 +54,6 @@ class Explainer(Prober):
         every_n_epochs: As for every callback.
         name: As for every callback.
     """
-
-    signed = False
 
     def __init__(
         self,
@@ -61,46 +71,55 @@ class Explainer(Prober):
         self.target, self.pinned = target, pinned
 
     def explain(
-        self, model: TaskModel, inputs: Tensor, target: Tensor, regions: Mapping[str, Tensor], current: Pass
+        self,
+        model: TaskModel,
+        inputs: Tensor,
+        target: Tensor,
+        regions: Mapping[str, Tensor],
+        context: Context,
     ) -> tuple[Explanation, dict[str, Tensor]]:
         """Return the maps of a batch, and any further figures per sample by name."""
         raise NotImplementedError
 
-    def title(self, current: Pass) -> str:
+    def title(self) -> str:
         """Return the method's name for captions."""
         raise NotImplementedError
 
-    def summarise(self, figures: Mapping[str, np.ndarray], current: Pass) -> Report:
-        """Report on the further figures of `explain`."""
+    def summarise(self, figures: Mapping[str, np.ndarray], regions: Sequence[str]) -> Report:
+        """Report on the further figures of `explain`. `regions` are the names of the Recorder's."""
         return Report()
 
     def scalar_names(self, trainer: Trainer) -> list[str]:
         recorder = recorder_of(trainer)
-        regions = [f"region/{escape(name)}" for name in (recorder.reader.regions if recorder else ())]
+        regions = [
+            f"region/{escape(name)}" for name in (recorder.settings.reader.regions if recorder else ())
+        ]
         moved = [name + suffix for name in (*MEASURES, "flip_rate") for suffix in ("", "_pinned")]
         return ["empty_rate", *moved, *regions]
 
     def _run(
-        self, model: TaskModel, inputs: Any, labels: Tensor, regions: Mapping[str, Tensor], current: Pass
+        self, model: TaskModel, inputs: Any, labels: Tensor, regions: Mapping[str, Tensor], context: Context
     ) -> tuple[Explanation, dict[str, Tensor]]:
         target = labels if self.target is None else torch.full_like(labels, self.target)
-        explanation, figures = self.explain(model, inputs, target, regions, current)
+        explanation, figures = self.explain(model, inputs, target, regions, context)
         figures = {"empty": is_empty(explanation.values), **figures}
         for name, mask in regions.items():
             figures[f"region/{escape(name)}"] = region_share(explanation.values, mask, map_shape(inputs))
         return explanation, figures
 
     def figures_of(
-        self, model: TaskModel, inputs: Any, labels: Tensor, regions: Mapping[str, Tensor], current: Pass
+        self, model: TaskModel, inputs: Any, labels: Tensor, regions: Mapping[str, Tensor], context: Context
     ) -> Mapping[str, Any]:
-        return self._run(model, inputs, labels, regions, current)[1]
+        return self._run(model, inputs, labels, regions, context)[1]
 
     def finish(self, current: Pass) -> None:
         super().finish(current)
         shown = {probe.id for probe in current.probes[:SHOWN_CARDS]}
 
         def explain(model: TaskModel, inputs: Any, probes: list[Sample]) -> list[Explained]:
-            result, figures = self._run(model, inputs, *labels_and_regions(probes), current)
+            result, figures = self._run(
+                model, inputs, *labels_and_regions(probes), self.context(inputs, current)
+            )
             scores = model.task.score(result.logits, result.target, "probability").tolist()
             columns = {name: values.double().tolist() for name, values in figures.items()}
             explained = []
@@ -122,16 +141,16 @@ class Explainer(Prober):
             return explained
 
         explained = self.share(current.probes, explain, current)
-        current.notes[self.name] = Frame(
-            current.epoch, {str(p.id): e for p, e in zip(current.probes, explained, strict=True)}
-        )
+        current.state(self.name, _Maps).probes = {
+            str(p.id): e for p, e in zip(current.probes, explained, strict=True)
+        }
 
     def report(self, current: Pass) -> Report:
-        now: Frame = current.notes[self.name]
+        now = Frame(current.epoch, current.state(self.name, _Maps).probes)
         figures, labels = self._figures(current, now)
         report = Report({"empty_rate": float(figures["empty"].mean())}, arrays=now.arrays())
         self._add_regions(report, current, figures, labels)
-        report.include(self.summarise(figures, current))
+        report.include(self.summarise(figures, list(current.settings.reader.regions)))
         history = self.history(current)
         pinned = self._pinned(history)
         shown = evenly_spaced([*history, None], MOST_FRAMES)[:-1]
@@ -145,7 +164,7 @@ class Explainer(Prober):
         report.evidence |= {f"cards/{key}": probe.card for key, probe in now.probes.items() if probe.card}
         if cards := [probe.card for probe in now.probes.values() if probe.card][:SHOWN_CARDS]:
             note = "Red speaks for the class, blue against." if self.signed else "Longer matters more."
-            report.figures["cards"] = Deck(f"{self.title(current)}, epoch {current.epoch}", note, cards)
+            report.figures["cards"] = Deck(f"{self.title()}, epoch {current.epoch}", note, cards)
         if current.has_pictures:
             strip = [frames[entry["location"]] for entry in shown if entry["location"] in frames]
             self._add_filmstrips(report, current, [*strip, now], previous or None, moves or {})
@@ -197,7 +216,7 @@ class Explainer(Prober):
     def _add_regions(
         self, report: Report, current: Pass, figures: Mapping[str, np.ndarray], labels: np.ndarray
     ) -> None:
-        shares = {name: figures[f"region/{escape(name)}"] for name in current.recorder.reader.regions}
+        shares = {name: figures[f"region/{escape(name)}"] for name in current.settings.reader.regions}
         if not shares:
             return
         report.scalars |= {
@@ -216,9 +235,9 @@ class Explainer(Prober):
             f"{name} is {np.mean([float(p.regions[name].float().mean()) for p in current.probes]):.1%}"
             for name in shares
         )
-        caption = f"Mean share of the {self.title(current)} map inside each region ({areas} of the input)."
+        caption = f"Mean share of the {self.title()} map inside each region ({areas} of the input)."
         within = ", ".join(f"{mean_of_defined(values):.0%} in {name}" for name, values in shares.items())
-        report.findings["regions"] = f"{self.title(current).partition(' at ')[0]} puts {within} ({areas})."
+        report.findings["regions"] = f"{self.title().partition(' at ')[0]} puts {within} ({areas})."
         report.tables["regions"] = Table(caption, pa.Table.from_pylist(rows))
 
     def _probe_table(self, current: Pass, now: Frame, moves: Mapping[str, Mapping[str, float]]) -> Table:
@@ -240,7 +259,7 @@ class Explainer(Prober):
             if moves
             else "with no earlier pass to compare"
         )
-        return Table(f"{self.title(current)} of the probes, {order}.", pa.Table.from_pylist(rows))
+        return Table(f"{self.title()} of the probes, {order}.", pa.Table.from_pylist(rows))
 
     def _add_filmstrips(
         self,
@@ -250,7 +269,7 @@ class Explainer(Prober):
         previous: Frame | None,
         moves: Mapping[str, Mapping[str, float]],
     ) -> None:
-        title = self.title(current)
+        title = self.title()
         whose = "the true class" if self.target is None else f"class {current.class_name(self.target)}"
         key = "Red speaks for it, blue against." if self.signed else "Bright matters most."
         note = f"Maps and probability of {whose}; → is the prediction. {key}"

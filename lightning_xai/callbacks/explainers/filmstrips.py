@@ -44,6 +44,6 @@ def filmstrip(
             empty = bool(is_empty(found.values[None]))
             row.append(replace(thumbnail, badge=f"{thumbnail.badge} empty") if empty else thumbnail)
         rows.append(row)
-    if regions := current.recorder.reader.regions:
+    if regions := current.settings.reader.regions:
         note += f" Outlined: {', '.join(regions)}."
     return Sheet(title, note, rows, ["", "input", *(f"epoch {frame.epoch}" for frame in frames)])

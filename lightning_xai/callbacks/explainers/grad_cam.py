@@ -9,6 +9,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
 from lightning_xai.callbacks.explainers.base import Explainer
+from lightning_xai.callbacks.probing import Context
 from lightning_xai.engine.passes import Pass
 from lightning_xai.engine.ranks import gather
 from lightning_xai.engine.samples import Batch
@@ -32,6 +33,12 @@ class _Head:
     captured: list[Any] = field(default_factory=list)
 
 
+@dataclass
+class _HeadSearch:
+    head: _Head | None = None
+    done: bool = False
+
+
 class GradCAM(Explainer):
     """Follows where a layer's activations speak for a class.
 
@@ -46,7 +53,7 @@ class GradCAM(Explainer):
         **shared: `samples`, `target`, `pinned`, `every_n_epochs` and `name`, as for every explainer.
     """
 
-    default_name = "grad_cam"
+    kind, default_name = "GradCAM", "grad_cam"
 
     def __init__(
         self,
@@ -70,13 +77,18 @@ class GradCAM(Explainer):
             self.state.pop("variant", None)  # it may be another model
         super().setup(trainer, pl_module, stage)
 
-    def title(self, current: Pass) -> str:
+    def title(self) -> str:
         return f"{VARIANT_NAMES[self._chosen]} at {', '.join(self._layers)}"
 
     def explain(
-        self, model: TaskModel, inputs: Tensor, target: Tensor, regions: Mapping[str, Tensor], current: Pass
+        self,
+        model: TaskModel,
+        inputs: Tensor,
+        target: Tensor,
+        regions: Mapping[str, Tensor],
+        context: Context,
     ) -> tuple[Explanation, dict[str, Tensor]]:
-        if self.variant == "auto" and not self.state.get("variant") and not current.rehearsal:
+        if self.variant == "auto" and not self.state.get("variant") and not context.rehearsal:
             self.state["variant"] = faithful_variant(model, inputs)
         result = grad_cam(
             model, inputs, target, layer=self.layer, variant=self._chosen, batch_size=self.batch_size
@@ -85,7 +97,7 @@ class GradCAM(Explainer):
         return result, {}
 
     def listen(self, current: Pass) -> AbstractContextManager[Any]:
-        if not (head := current.notes.get(f"{self.name}/head")):
+        if not (head := current.state(self.name, _HeadSearch).head):
             return nullcontext()
         head.captured.clear()
 
@@ -97,8 +109,8 @@ class GradCAM(Explainer):
     def measure(self, batch: Batch, current: Pass) -> Mapping[str, Any]:
         if self.samples == "probes" or current.rehearsal:
             return {}
-        key = f"{self.name}/head"
-        head: _Head | None = current.notes.get(key)
+        search = current.state(self.name, _HeadSearch)
+        head, context = search.head, self.context(batch.inputs, current)
         if (
             head
             and [len(captured) for captured in head.captured] == [len(batch.ids)]
@@ -106,13 +118,13 @@ class GradCAM(Explainer):
         ):
             model = head_of(batch.model, head.layer, head.before, head.captured.pop())
             with suppress(Exception):  # without its early layers, a model can fail in any way
-                result, figures = self._run(model, batch.inputs, batch.labels, batch.regions, current)
-                if current.listener.agree(result.logits, batch.logits):
+                result, figures = self._run(model, batch.inputs, batch.labels, batch.regions, context)
+                if batch.model.agree(result.logits, batch.logits):
                     return figures
-            current.notes[key] = None
+            search.head = None
         columns = super().measure(batch, current)
-        if key not in current.notes:
-            current.notes[key] = self._find_head(batch)
+        if not search.done:
+            search.head, search.done = self._find_head(batch), True
         return columns
 
     def _find_head(self, batch: Batch) -> "_Head | None":
@@ -128,5 +140,7 @@ class GradCAM(Explainer):
 
     def finish(self, current: Pass) -> None:
         super().finish(current)
-        chosen = gather(current.trainer, self.state.get("variant"))
-        self.state["variant"] = next(filter(None, chosen), None)
+        variants, layers = zip(
+            *gather(current.trainer, (self.state.get("variant"), self._layers)), strict=True
+        )
+        self.state["variant"], self._layers = next(filter(None, variants), None), max(layers, key=len)

@@ -1,6 +1,6 @@
 """The IntegratedGradients callback."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 
 from lightning_xai.callbacks.explainers.base import Explainer
-from lightning_xai.engine.passes import Pass
+from lightning_xai.callbacks.probing import Context
 from lightning_xai.functional.explanation import Explanation
 from lightning_xai.functional.gradients.averaged import integrated_gradients
 from lightning_xai.records.names import check_count
@@ -26,7 +26,7 @@ class IntegratedGradients(Explainer):
         **shared: `samples`, `target`, `pinned`, `every_n_epochs` and `name`, as for every explainer.
     """
 
-    default_name = "integrated_gradients"
+    kind, default_name = "IntegratedGradients", "integrated_gradients"
     signed = True
 
     def __init__(
@@ -36,22 +36,27 @@ class IntegratedGradients(Explainer):
         check_count("steps", steps)
         self.baseline, self.steps, self.batch_size = baseline, steps, batch_size
 
-    def title(self, current: Pass) -> str:
+    def title(self) -> str:
         return "Integrated Gradients"
 
     def scalar_names(self, trainer: Trainer) -> list[str]:
         return [*super().scalar_names(trainer), "completeness_error"]
 
     def explain(
-        self, model: TaskModel, inputs: Tensor, target: Tensor, regions: Mapping[str, Tensor], current: Pass
+        self,
+        model: TaskModel,
+        inputs: Tensor,
+        target: Tensor,
+        regions: Mapping[str, Tensor],
+        context: Context,
     ) -> tuple[Explanation, dict[str, Tensor]]:
-        steps = 1 if current.rehearsal else self.steps
+        steps = 1 if context.rehearsal else self.steps
         result = integrated_gradients(
             model, inputs, target, baseline=self.baseline, steps=steps, batch_size=self.batch_size
         )
         return result, {"error": result.completeness_error.abs(), "difference": result.difference.abs()}
 
-    def summarise(self, figures: Mapping[str, np.ndarray], current: Pass) -> Report:
+    def summarise(self, figures: Mapping[str, np.ndarray], regions: Sequence[str]) -> Report:
         return Report(
             {"completeness_error": float(figures["error"].sum() / (figures["difference"].sum() or np.nan))}
         )

@@ -1,6 +1,6 @@
 """The LIME callback."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lightning_xai.callbacks.explainers.base import Explainer
 from lightning_xai.callbacks.explainers.history import mean_of_defined
+from lightning_xai.callbacks.probing import Context
 from lightning_xai.engine.passes import Pass
 from lightning_xai.functional.explanation import Explanation
 from lightning_xai.functional.perturbation.lime import check_options, lime
@@ -33,7 +34,7 @@ class LIME(Explainer):
         **shared: `samples`, `target`, `pinned`, `every_n_epochs` and `name`, as for every explainer.
     """
 
-    default_name = "lime"
+    kind, default_name = "LIME", "lime"
     signed = True
 
     def __init__(
@@ -61,26 +62,26 @@ class LIME(Explainer):
     def uses_masker(self, current: Pass) -> bool:
         return True
 
-    def title(self, current: Pass) -> str:
+    def title(self) -> str:
         return "LIME"
 
     def scalar_names(self, trainer: Trainer) -> list[str]:
         return [*super().scalar_names(trainer), "fit", "noise"]
 
     def explain(
-        self, model: TaskModel, inputs: Any, target: Tensor, regions: Mapping[str, Tensor], current: Pass
+        self, model: TaskModel, inputs: Any, target: Tensor, regions: Mapping[str, Tensor], context: Context
     ) -> tuple[Explanation, dict[str, Tensor]]:
         result = lime(
             model,
             inputs,
-            self.masker_for(inputs, current),
+            context.masker,
             target,
-            num_samples=_REHEARSED_SAMPLES if current.rehearsal else self.num_samples,
-            class_names=current.class_names,
-            seed=current.recorder.seed if self.seed is None else self.seed,
+            num_samples=_REHEARSED_SAMPLES if context.rehearsal else self.num_samples,
+            class_names=context.class_names,
+            seed=context.seed if self.seed is None else self.seed,
             **self.options,
         )
         return result, {"fit": result.fit, "noise": result.errors.norm(dim=1) / result.weights.norm(dim=1)}
 
-    def summarise(self, figures: Mapping[str, np.ndarray], current: Pass) -> Report:
+    def summarise(self, figures: Mapping[str, np.ndarray], regions: Sequence[str]) -> Report:
         return Report({name: mean_of_defined(figures[name]) for name in ("fit", "noise")})

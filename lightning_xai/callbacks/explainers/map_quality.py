@@ -1,5 +1,6 @@
 """The MapQuality callback."""
 
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,11 @@ from lightning_xai.tasks.base import TaskModel
 _CHECKS = ("deletion_gain", "insertion_gain", "randomised", "agreement", "pointing")
 
 
+@dataclass
+class _Checked:
+    probes: list[dict[tuple[str, str], Any]] = field(default_factory=list)  # by method and check
+
+
 class MapQuality(Prober):
     """Ranks explanation methods for this model, by checks of their maps of the probes' labels.
 
@@ -38,7 +44,7 @@ class MapQuality(Prober):
         name: As for every callback.
     """
 
-    default_name = "map_quality"
+    kind, default_name = "MapQuality", "map_quality"
 
     def __init__(
         self,
@@ -60,7 +66,7 @@ class MapQuality(Prober):
         self._checks = _CHECKS[: None if region else -1]
 
     def check(self, trainer: Trainer) -> None:
-        known = recorder.reader.regions if (recorder := recorder_of(trainer)) else {}
+        known = recorder.settings.reader.regions if (recorder := recorder_of(trainer)) else {}
         if self.region is not None and self.region not in known:
             raise ValueError(
                 f"`region` must be one of the Recorder's, got {self.region!r}. {suggest(self.region, known)}"
@@ -79,7 +85,7 @@ class MapQuality(Prober):
                 inputs,
                 labels,
                 mask=regions.get(self.region or ""),
-                seed=current.recorder.seed,
+                seed=current.settings.seed,
                 **self.options,
             )
             return [
@@ -91,10 +97,10 @@ class MapQuality(Prober):
                 for row in range(len(probes))
             ]
 
-        current.notes[self.name] = self.share(current.probes, check, current)
+        current.state(self.name, _Checked).probes = self.share(current.probes, check, current)
 
     def report(self, current: Pass) -> Report:
-        probes, report, rows = current.notes[self.name], Report(), []
+        probes, report, rows = current.state(self.name, _Checked).probes, Report(), []
         found = {key: np.array([probe[key] for probe in probes]) for key in probes[0]}
         for method in self.methods:
             figures = {"gain": overall_gain(found[method, "deletion_gain"], found[method, "insertion_gain"])}

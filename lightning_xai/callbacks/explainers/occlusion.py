@@ -1,7 +1,7 @@
 """The Occlusion callback."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lightning_xai.callbacks.explainers.base import Explainer
 from lightning_xai.callbacks.explainers.history import mean_of_defined
+from lightning_xai.callbacks.probing import Context
 from lightning_xai.callbacks.recorder import recorder_of
 from lightning_xai.engine.passes import Pass
 from lightning_xai.functional.explanation import Explanation
@@ -41,7 +42,7 @@ class Occlusion(Explainer):
         **shared: `samples`, `target`, `pinned`, `every_n_epochs` and `name`, as for every explainer.
     """
 
-    default_name = "occlusion"
+    kind, default_name = "Occlusion", "occlusion"
     signed = True
 
     def __init__(
@@ -61,34 +62,40 @@ class Occlusion(Explainer):
         self.score, self.masker = score, masker
 
     def uses_masker(self, current: Pass) -> bool:
-        sliding = self.options["window"] is not None or current.recorder.reader.regions
+        sliding = self.options["window"] is not None or current.settings.reader.regions
         return self.masker is not None or not (current.has_pictures or sliding)
 
-    def title(self, current: Pass) -> str:
+    def title(self) -> str:
         return "Occlusion"
 
     def scalar_names(self, trainer: Trainer) -> list[str]:
         recorder = recorder_of(trainer)
-        drops = map(_drop_name, region_combinations(list(recorder.reader.regions) if recorder else []))
+        drops = map(
+            _drop_name, region_combinations(list(recorder.settings.reader.regions) if recorder else [])
+        )
         several = any(isinstance(value, list) and len(value) > 1 for value in self.options.values())
         return [*super().scalar_names(trainer), *drops, *["agreement"] * several]
 
     def explain(
-        self, model: TaskModel, inputs: Tensor, target: Tensor, regions: Mapping[str, Tensor], current: Pass
+        self,
+        model: TaskModel,
+        inputs: Tensor,
+        target: Tensor,
+        regions: Mapping[str, Tensor],
+        context: Context,
     ) -> tuple[Explanation, dict[str, Tensor]]:
-        if self.uses_masker(current):
-            masker = self.masker_for(inputs, current)
+        if (masker := context.masker) is not None:
             by_part = occlusion(model, inputs, target, score=self.score, masker=masker, **self.options)
-            return replace(by_part, class_names=current.class_names), {}
+            return replace(by_part, class_names=context.class_names), {}
         result = occlusion(model, inputs, target, score=self.score, regions=regions, **self.options)
         figures = {_drop_name(names): drop for names, drop in result.regions.items()}
         for (i, first), (j, second) in itertools.combinations(enumerate(result.settings), 2):
             figures[f"{_AGREEMENT}{first} against {second}"] = result.agreement[:, i, j]
         return result, figures
 
-    def summarise(self, figures: Mapping[str, np.ndarray], current: Pass) -> Report:
+    def summarise(self, figures: Mapping[str, np.ndarray], regions: Sequence[str]) -> Report:
         report = Report()
-        if combinations := region_combinations(list(current.recorder.reader.regions)):
+        if combinations := region_combinations(regions):
             drops = {names: mean_of_defined(figures[_drop_name(names)]) for names in combinations}
             report.scalars |= {_drop_name(names): drop for names, drop in drops.items()}
             rows = [

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from lightning_xai.callbacks.explainers.base import Explainer
+from lightning_xai.callbacks.probing import Context
 from lightning_xai.engine.passes import Pass
 from lightning_xai.functional.explanation import Explanation, PartsExplanation
 from lightning_xai.functional.gradients.saliency import saliency
@@ -25,33 +26,38 @@ class Saliency(Explainer):
         **shared: `samples`, `target`, `pinned`, `every_n_epochs` and `name`, as for every explainer.
     """
 
-    default_name = "saliency"
+    kind, default_name = "Saliency", "saliency"
 
     def __init__(self, *, score: Score = "logit", batch_size: int | None = None, **shared: Any) -> None:
         super().__init__(**shared)
         check_choice("score", score, ("logit", "probability"))
         self.score, self.batch_size = score, batch_size
 
-    def title(self, current: Pass) -> str:
+    def title(self) -> str:
         return "Saliency"
 
     def explain(
-        self, model: TaskModel, inputs: Tensor, target: Tensor, regions: Mapping[str, Tensor], current: Pass
+        self,
+        model: TaskModel,
+        inputs: Tensor,
+        target: Tensor,
+        regions: Mapping[str, Tensor],
+        context: Context,
     ) -> tuple[Explanation, dict[str, Tensor]]:
         if not isinstance(inputs, Tensor):
             raise TypeError("Saliency needs a tensor, and strings have no gradient. Use Occlusion or LIME.")
         result = saliency(model, inputs, target, score=self.score, batch_size=self.batch_size)
-        if not self.uses_masker(current):
+        if context.masker is None:
             return result, {}
-        parts = self.masker_for(inputs, current).split(inputs)
+        parts = context.masker.split(inputs)
         pooled = [
             torch.tensor(one.pool(row)) for one, row in zip(parts, to_numpy(result.values), strict=True)
         ]
         weights = pad_sequence(pooled, batch_first=True)
         return PartsExplanation(
-            result.values, result.target, result.logits, weights, parts, current.class_names
+            result.values, result.target, result.logits, weights, parts, context.class_names
         ), {}
 
     def uses_masker(self, current: Pass) -> bool:
         """Tell whether columns or tokens have names to be shown under."""
-        return not current.has_pictures and current.recorder.masker is not None
+        return not current.has_pictures and current.settings.masker is not None

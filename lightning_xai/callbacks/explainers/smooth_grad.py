@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from lightning_xai.callbacks.explainers.base import Explainer
-from lightning_xai.engine.passes import Pass
+from lightning_xai.callbacks.probing import Context
 from lightning_xai.functional.explanation import Explanation
 from lightning_xai.functional.gradients.averaged import smooth_grad
 from lightning_xai.records.names import check_count
@@ -23,7 +23,7 @@ class SmoothGrad(Explainer):
         **shared: `samples`, `target`, `pinned`, `every_n_epochs` and `name`, as for every explainer.
     """
 
-    default_name = "smooth_grad"
+    kind, default_name = "SmoothGrad", "smooth_grad"
 
     def __init__(
         self, num_samples: int = 25, *, std: float | None = None, batch_size: int | None = None, **shared: Any
@@ -32,13 +32,18 @@ class SmoothGrad(Explainer):
         check_count("num_samples", num_samples)
         self.num_samples, self.std, self.batch_size = num_samples, std, batch_size
 
-    def title(self, current: Pass) -> str:
+    def title(self) -> str:
         return "SmoothGrad"
 
     def explain(
-        self, model: TaskModel, inputs: Tensor, target: Tensor, regions: Mapping[str, Tensor], current: Pass
+        self,
+        model: TaskModel,
+        inputs: Tensor,
+        target: Tensor,
+        regions: Mapping[str, Tensor],
+        context: Context,
     ) -> tuple[Explanation, dict[str, Tensor]]:
-        count, seed = 1 if current.rehearsal else self.num_samples, current.recorder.seed
+        count, seed = 1 if context.rehearsal else self.num_samples, context.seed
         return smooth_grad(
             model, inputs, target, num_samples=count, std=self.std, seed=seed, batch_size=self.batch_size
         ), {}

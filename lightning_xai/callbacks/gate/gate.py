@@ -2,17 +2,19 @@
 
 import os
 import warnings
+from contextlib import ExitStack
 from dataclasses import asdict
 from typing import Any, Literal
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 
-from lightning_xai.callbacks.base import Observer, XAICallback, observers_of
 from lightning_xai.callbacks.gate.sources import OurScalar, UsersScalar, Value, find_source
 from lightning_xai.callbacks.gate.verdicts import Verdict, raise_if_broken, show_verdicts, write_verdicts
 from lightning_xai.callbacks.recorder import Recorder, install_recorder, recorder_of
-from lightning_xai.engine.publishing import logged_step, run_folder
+from lightning_xai.engine.compat import callbacks_of, logged_step, without_minimums
+from lightning_xai.engine.observer import BaseObserver, XAICallback, observers_of
+from lightning_xai.engine.publisher import run_folder
 from lightning_xai.engine.ranks import on_first_rank
 from lightning_xai.engine.stages import find_stages
 from lightning_xai.records.judge import Limits, judge
@@ -73,14 +75,14 @@ class Gate(XAICallback):
         self.after_epoch, self.patience = after_epoch, patience
         self._source: OurScalar | UsersScalar | None = None
         self._baseline_value: float | None = None
-        self._minimums: tuple[Any, Any] | None = None
+        self._stopping = ExitStack()
         self._folder, self._step = "", 0
         # Within one call of the Trainer: whether it saw a pass, got a value, and stopped the run; and whether
         # the verdict of an earlier call stands if this one gives no value.
         self._saw_pass = self._has_value = self._stopped = self._rests = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_source": None}
+        return super().__getstate__() | {"_source": None, "_stopping": ExitStack()}
 
     @property
     def state_key(self) -> str:
@@ -111,8 +113,8 @@ class Gate(XAICallback):
         # First of all, so that an earlier run's verdict cannot stand for one that goes on to crash.
         on_first_rank(trainer, lambda: write_verdicts(self._folder, [], finished=False))
         if observers_of(trainer) or self.metric.startswith(f"{Recorder.default_name}/"):
-            install_recorder(trainer, pl_module, stage)
-        source = find_source(self.metric, trainer, _default_names(Observer))
+            install_recorder(trainer, stage)
+        source = find_source(self.metric, trainer, _default_names(BaseObserver))
         self._baseline_value = on_first_rank(trainer, self._read_baseline)
         ours = isinstance(source, OurScalar)
         self.stage = source.stage if ours else self.stage or source.stage
@@ -132,7 +134,9 @@ class Gate(XAICallback):
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if isinstance(self._source, OurScalar) and (recorder := recorder_of(trainer)):
             loaders = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
-            stages = find_stages("test" if trainer.testing else "val", loaders, recorder.reader.multilabel)
+            stages = find_stages(
+                "test" if trainer.testing else "val", loaders, recorder.settings.reader.multilabel
+            )
             self._source.check_stages([stage.name for stage in stages])
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -185,9 +189,9 @@ class Gate(XAICallback):
         """End training in the usual way, so that the checkpoint is saved; `teardown` then raises."""
         self._stopped = True
         if self._fitting:
-            loop = trainer.fit_loop
-            self._minimums = (loop.min_epochs, loop.epoch_loop.min_steps)
-            loop.min_epochs, loop.epoch_loop.min_steps, trainer.should_stop = 0, None, True
+            first = next(one for one in callbacks_of(trainer) if isinstance(one, Gate))
+            first._stopping.enter_context(without_minimums(trainer))
+            trainer.should_stop = True
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "predict":
@@ -202,18 +206,15 @@ class Gate(XAICallback):
                 )
             else:  # the verdict came with the checkpoint, and is about weights from before this run
                 del self.state["verdict"]
-        gates = [callback for callback in trainer.callbacks if isinstance(callback, Gate)]  # type: ignore[attr-defined]
+        gates = [callback for callback in callbacks_of(trainer) if isinstance(callback, Gate)]
         if self is gates[-1]:
             self._conclude(trainer, gates, "test" if stage == "test" else "val")
 
     def _conclude(self, trainer: Trainer, gates: list["Gate"], stage: str) -> None:
         """Write the verdicts of all gates, and only then raise, on every rank."""
-        if minimums := [gate._minimums for gate in gates if gate._minimums]:
-            trainer.fit_loop.min_epochs = max(epochs or 0 for epochs, _ in minimums)
-            trainer.fit_loop.epoch_loop.min_steps = max(steps or 0 for _, steps in minimums) or None
         due = [gate.verdict for gate in gates if stage == "test" or not gate.awaits_test]
         for gate in gates:
-            gate._minimums = None
+            gate._stopping.close()
             if stage != "test" and gate.awaits_test:
                 rank_zero_info(f"The gate on {gate.metric} waits for trainer.test.")
 
@@ -226,6 +227,6 @@ class Gate(XAICallback):
         raise_if_broken(due, self._folder)
 
 
-def _default_names(kind: type[Observer]) -> set[str]:
+def _default_names(kind: type[BaseObserver]) -> set[str]:
     own = {kind.default_name} if hasattr(kind, "default_name") else set()
     return own.union(*map(_default_names, kind.__subclasses__()))

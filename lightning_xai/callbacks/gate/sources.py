@@ -8,10 +8,10 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from lightning_xai.callbacks.base import Observer, observers_of
 from lightning_xai.callbacks.gate.verdicts import UnknownMetric
 from lightning_xai.callbacks.recorder import recorder_of
 from lightning_xai.engine.conductor import Conductor
+from lightning_xai.engine.observer import BaseObserver, observers_of
 from lightning_xai.engine.ranks import gather
 from lightning_xai.records.names import suggest
 
@@ -49,7 +49,7 @@ def _hint(metric: str, trainer: Trainer, stage: str) -> str:
 class OurScalar:
     """A scalar of one of our callbacks, read exactly from its report."""
 
-    def __init__(self, metric: str, owner: Observer, trainer: Trainer) -> None:
+    def __init__(self, metric: str, owner: BaseObserver, trainer: Trainer) -> None:
         self._metric, self._owner, self._trainer = metric, owner, trainer
         self.full_stage = metric.split("/")[1]
         self.stage = self.full_stage.partition("_")[0]
@@ -80,7 +80,7 @@ class OurScalar:
         """Say why the last pass had no value."""
         name = self._owner.name
         if fault := self._conductor.faults.get(f"{name}/{self.full_stage}"):
-            return Absence(f"{name} was skipped after {fault}")
+            return Absence(f"{name} was skipped after {fault.why}")
         if self._owner not in self._conductor.due:
             return Absence(f"{name} runs every {self._owner.every_n_epochs} epochs, so its value is stale.")
         if self._promised:

@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 from lightning.pytorch import Trainer
 
-from lightning_xai.engine.publishing import show
+from lightning_xai.engine.publisher import show
 from lightning_xai.records.report import Report, Table, Thumbnail
 from lightning_xai.records.run import json_number, write_json
 from lightning_xai.render.writers import Pages

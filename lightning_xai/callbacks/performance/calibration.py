@@ -26,7 +26,7 @@ class Calibration(Observer):
         name: As for every callback.
     """
 
-    default_name = "calibration"
+    kind, default_name = "Calibration", "calibration"
 
     def __init__(
         self, by: SliceBy | None = None, *, n_bins: int = 15, every_n_epochs: int = 1, name: str | None = None

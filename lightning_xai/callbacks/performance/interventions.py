@@ -51,8 +51,8 @@ class Interventions(Observer):
         name: As for every callback.
     """
 
-    default_name = "interventions"
-    calls_model = True
+    kind, default_name = "Interventions", "interventions"
+    calls_model = changes_inputs = True
 
     def __init__(
         self,
@@ -105,7 +105,7 @@ class Interventions(Observer):
         reservoir.offer(batch, notes=lambda row: pictures.setdefault(row, {}))
         ask_references(batch.inputs, "")
         with batch.model.observed():
-            before, seed = batch.results.prediction, current.recorder.seed
+            before, seed = batch.results.prediction, current.settings.seed
             for name, changed, after in under_conditions(
                 batch.model, samples, before, self.conditions, current.space, seed, self.batch_size
             ):

@@ -18,7 +18,7 @@ from lightning_xai.engine.ranks import on_first_rank
 from lightning_xai.engine.samples import Batch
 from lightning_xai.records import ledger
 from lightning_xai.records.columns import group_codes, id_keys, to_numpy
-from lightning_xai.records.pairing import PairedTable, paired_errors
+from lightning_xai.records.pairing import PairedTable, paired_by_slice, paired_errors
 from lightning_xai.records.report import Report, Table
 from lightning_xai.records.run import StoredPass
 
@@ -49,6 +49,11 @@ class _Earlier:
         return np.searchsorted(self.errors, keys, "right") > np.searchsorted(self.errors, keys)
 
 
+@dataclass
+class _Pairing:
+    earlier: _Earlier | None = None
+
+
 class PairedErrors(Observer):
     """Which samples this model and a reference get right, by id, with an exact McNemar test.
 
@@ -63,7 +68,7 @@ class PairedErrors(Observer):
         SampleMismatch: If the reference is about other samples.
     """
 
-    default_name = "paired"
+    kind, default_name = "PairedErrors", "paired"
 
     def __init__(
         self,
@@ -108,7 +113,9 @@ class PairedErrors(Observer):
         if self._reference is not None and self.calls_model:
             self._reference.prepare(current)
         elif not current.rehearsal:
-            current.notes[self.name] = on_first_rank(current.trainer, lambda: self._earlier(current))
+            current.state(self.name, _Pairing).earlier = on_first_rank(
+                current.trainer, lambda: self._earlier(current)
+            )
 
     def _earlier(self, current: Pass) -> _Earlier | None:
         if self._reference is not None:
@@ -124,7 +131,7 @@ class PairedErrors(Observer):
         if self._reference is not None and self.calls_model:
             columns["reference"] = to_numpy(self._reference.predictions(batch.inputs, batch, current))
             was_wrong = columns["reference"] != batch.results.label
-        elif earlier := current.notes.get(self.name):
+        elif earlier := current.state(self.name, _Pairing).earlier:
             was_wrong = earlier.was_wrong(batch.ids)
         else:
             return {}
@@ -134,34 +141,34 @@ class PairedErrors(Observer):
             reservoir.offer(batch, cells == CELLS.index(name), -batch.results.confidence)
         return columns
 
+    def derive(self, current: Pass) -> Mapping[str, Any]:
+        rows = current.ledger
+        if earlier := current.state(self.name, _Pairing).earlier:
+            reference = ledger.values(ledger.align(rows, earlier.rows, earlier.title), "prediction")
+        elif self.calls_model:
+            reference = ledger.values(rows, f"{self.name}/reference")
+        else:
+            return {}
+        cells = 2 * ~ledger.correct(rows) + (reference != ledger.values(rows, "label"))
+        return {"reference": reference, "cell": pa.array(CELLS).take(cells)}
+
     def report(self, current: Pass) -> Report:
         slices = shared_slicer(current.trainer, self._slicer).partitions(current)
-        if self._reference is not None and self.calls_model:
-            title = self._reference.title
-        elif earlier := current.notes.get(self.name):
-            title, aligned = earlier.title, ledger.align(current.ledger, earlier.rows, earlier.title)
-            current.ledger = current.ledger.append_column(f"{self.name}/reference", aligned["prediction"])
-        else:
+        if (other := current.state(self.name, _Pairing).earlier or self._reference) is None or (
+            f"{self.name}/cell" not in current.ledger.column_names
+        ):
             return Report()
-        rows = current.ledger
-        now, then = (
-            ledger.correct(rows),
-            ledger.values(rows, f"{self.name}/reference") == ledger.values(rows, "label"),
-        )
+        rows, title = current.ledger, other.title
+        now = ledger.correct(rows)
+        then = ledger.values(rows, f"{self.name}/reference") == ledger.values(rows, "label")
         groups = group_codes(ledger.groups(rows), len(rows))
         overall = paired_errors(now, then, groups=groups)
-        current.ledger = rows.append_column(f"{self.name}/cell", pa.array(CELLS).take(overall.cells))
         per_slice = [
-            {
-                "slice": name,
-                **_figures(
-                    paired_errors(
-                        now[members], then[members], groups=None if groups is None else groups[members]
-                    )
-                ),
-            }
+            {"slice": name, **_figures(table)}
             for partition in slices
-            for name, members in zip(partition.titles, partition.members(), strict=True)
+            for name, table in zip(
+                partition.titles, paired_by_slice(now, then, partition.codes, groups), strict=True
+            )
         ]
         per_slice.sort(key=lambda row: row["accuracy_change"])
         test = "McNemar's exact test" if groups is None else "an exact test by group"

@@ -9,8 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from lightning.pytorch import Trainer
 
-from lightning_xai.callbacks.base import Observer, observers_of
+from lightning_xai.callbacks.base import Observer
 from lightning_xai.callbacks.performance.slicer import SliceBy, Slicer
+from lightning_xai.engine.observer import observers_of
 from lightning_xai.engine.passes import Pass
 from lightning_xai.engine.samples import Batch
 from lightning_xai.functional.slices.custom_metrics import Metrics, name_metrics
@@ -45,7 +46,7 @@ class SliceMetrics(Observer):
         name: As for every callback.
     """
 
-    default_name = "slices"
+    kind, default_name = "SliceMetrics", "slices"
 
     def __init__(
         self,
@@ -78,10 +79,6 @@ class SliceMetrics(Observer):
         rows = current.ledger
         predictions, labels = ledger.values(rows, "prediction"), ledger.values(rows, "label")
         partitions = self.slicer.partitions(current)
-        for one in partitions:
-            keys = pa.DictionaryArray.from_arrays(one.codes.astype(np.int32), one.keys)
-            column = f"{self.name}/by/{'&'.join(map(escape, one.attributes))}"
-            current.ledger = current.ledger.append_column(column, keys)
         table = slice_metrics(
             predictions,
             labels,
@@ -93,10 +90,13 @@ class SliceMetrics(Observer):
             min_count=self.slicer.min_count,
             confidence=self.confidence,
             resamples=0 if current.rehearsal else self.resamples,
-            seed=current.recorder.seed,
+            seed=current.settings.seed,
         )
         figures = [name for name in table.column_names if f"{name}_low" in table.column_names]
         report = slice_report(table.drop_columns("classes"), figures, float(np.mean(predictions == labels)))
+        for one in partitions:
+            keys = pa.DictionaryArray.from_arrays(one.codes.astype(np.int32), one.keys)
+            report.columns[f"by/{'&'.join(map(escape, one.attributes))}"] = keys
         level = (
             f"In brackets: {self.confidence:.0%} intervals{', by group' * ('groups' in table.column_names)}."
         )

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from lightning_xai.records.columns import as_column, as_texts, check_length, encode, is_numeric
+from lightning_xai.records.columns import as_column, as_texts, check_length, encode, is_numeric, members
 from lightning_xai.records.names import MISSING, escape, suggest
 from lightning_xai.stats.bins import Bins, bin_edges, bin_names
 
@@ -62,7 +62,7 @@ class Partition:
 
     def members(self) -> list[np.ndarray]:
         """Return the rows of each slice."""
-        return np.split(np.argsort(self.codes, kind="stable"), np.bincount(self.codes).cumsum()[:-1])
+        return members(self.codes)
 
 
 def everything(count: int) -> Partition:

@@ -1,0 +1,230 @@
+"""What the attacks' callbacks share: their columns, figures and examples."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from lightning.pytorch import Trainer
+
+from lightning_xai.callbacks.attacks.audit import AUDIT_SCALARS, smallest_epsilons, trusted
+from lightning_xai.callbacks.galleries import identity_lines, prediction_thumbnail
+from lightning_xai.callbacks.performance.slice_metrics import shared_slicer, slice_report
+from lightning_xai.callbacks.performance.slicer import SliceBy, Slicer
+from lightning_xai.callbacks.probing import Prober, labels_and_regions
+from lightning_xai.callbacks.recorder import recorder_of
+from lightning_xai.engine.passes import Pass
+from lightning_xai.engine.samples import Batch, Sample
+from lightning_xai.functional.attacks.audit import smallest_epsilon
+from lightning_xai.functional.attacks.base import DEFAULT_EPSILONS, Attack, Norm, check_epsilons
+from lightning_xai.functional.slices.metrics import slice_table
+from lightning_xai.model.pixels import PixelSpace
+from lightning_xai.records import ledger
+from lightning_xai.records.columns import group_codes, to_numpy
+from lightning_xai.records.names import check_count
+from lightning_xai.records.report import Curves, Report, Sheet, Table, Thumbnail
+from lightning_xai.render.pictures import picture
+from lightning_xai.stats.intervals import rate, rates
+from lightning_xai.tasks.base import TaskModel
+
+_SHOWN_SAMPLES, _SHOWN_EPSILONS = 4, 3
+
+
+def _key(epsilon: float) -> str:
+    return f"epsilon={epsilon:.4g}"
+
+
+def _title(epsilon: float) -> str:
+    """Return 8/255 for the budgets that people write so."""
+    levels = epsilon * 255
+    return (
+        f"{levels:.0f}/255" if 0 < epsilon < 0.2 and abs(levels - round(levels)) < 1e-4 else f"{epsilon:.4g}"
+    )
+
+
+@dataclass
+class _Probed:
+    epsilons: list[float] = field(default_factory=list)  # the shortest step that breaks each probe
+    audit: Report = field(default_factory=Report)
+
+
+class AttackCallback(Prober):
+    """The base of the callbacks that attack every sample. The arguments are those of `FGSM`.
+
+    Attributes:
+        method: Its name in captions.
+        norm: In which its budgets are measured.
+    """
+
+    method: str
+    norm: Norm = "inf"
+
+    def __init__(
+        self,
+        epsilons: float | Sequence[float] = DEFAULT_EPSILONS,
+        *,
+        by: SliceBy | None = None,
+        examples: int = 4,
+        audit_queries: int | None = 100,
+        batch_size: int | None = None,
+        every_n_epochs: int = 1,
+        name: str | None = None,
+    ) -> None:
+        super().__init__("probes", every_n_epochs, name)
+        check_count("examples", examples, 0)
+        self.epsilons = sorted(set(check_epsilons(epsilons, PixelSpace.of(None, None))))
+        if len(set(map(_key, self.epsilons))) < len(self.epsilons):
+            raise ValueError(f"`epsilons` must differ within their first four digits, got {self.epsilons}.")
+        self.examples, self.audit_queries, self.batch_size = examples, audit_queries, batch_size
+        self.uses_probes = audit_queries is not None
+        self._slicer = None if by is None else Slicer(by)
+
+    def check(self, trainer: Trainer) -> None:
+        if recorder := recorder_of(trainer):
+            check_epsilons(self.epsilons, recorder.settings.space, self.norm)
+
+    def wanted_attributes(self) -> Iterable[str]:
+        return self._slicer.attributes() if self._slicer else ()
+
+    def scalar_names(self, trainer: Trainer) -> list[str]:
+        keys = [*map(_key, self.epsilons), *shared_slicer(trainer, self._slicer).key_patterns()]
+        overall = ["accuracy", "accuracy_drop", "worst_accuracy", "worst_gap", *AUDIT_SCALARS]
+        return [*overall, *(f"{key}/accuracy" for key in keys)]
+
+    def attack(self, batch: Batch, current: Pass, **shared: Any) -> Attack:
+        """Attack a batch."""
+        raise NotImplementedError
+
+    def _shared(self, current: Pass) -> dict[str, Any]:
+        space = current.space
+        return {
+            "bounds": (space.low, space.high),
+            "normalize": (space.mean, space.std),
+            "batch_size": self.batch_size,
+        }
+
+    def measure(self, batch: Batch, current: Pass) -> Mapping[str, Any]:
+        queries = self.audit_queries and (0 if current.rehearsal else self.audit_queries)
+        attack = self.attack(
+            batch, current, audit_queries=queries, seed=current.settings.seed, **self._shared(current)
+        )
+        # "Right before the attack" is what validation saw, even where rounding makes a second forward differ.
+        correct = (
+            np.where(np.array(self.epsilons)[:, None] > 0, to_numpy(attack.correct), True) & ~batch.wrong
+        )
+        current.reservoir(f"{self.name}/examples", self.examples).offer(
+            batch,
+            priority=2 * batch.wrong + correct[-1],
+            notes=lambda row: (attack.adversarial([row])[:, 0].cpu(), attack.predictions[:, row].tolist()),
+        )
+        columns = {f"{_key(e)}/correct": flags for e, flags in zip(self.epsilons, correct, strict=True)}
+        if attack.audit is not None:
+            columns |= {"misleading": attack.audit.misleading, "black_box": attack.audit.broken}
+        return {**columns, "no_gradient": attack.no_gradient}
+
+    def finish(self, current: Pass) -> None:
+        def shortest(model: TaskModel, inputs: Any, probes: list[Sample]) -> list[float]:
+            labels = labels_and_regions(probes)[0]
+            return smallest_epsilon(model, inputs, labels, norm=self.norm, **self._shared(current)).tolist()
+
+        if self.uses_probes:
+            super().finish(current)
+            current.state(self.name, _Probed).epsilons = self.share(current.probes, shortest, current)
+
+    def _correct(self, current: Pass) -> dict[float, np.ndarray]:
+        return {e: ledger.values(current.ledger, f"{self.name}/{_key(e)}/correct") for e in self.epsilons}
+
+    def derive(self, current: Pass) -> Mapping[str, Any]:
+        correct, current.state(self.name, _Probed).audit = trusted(self.name, self._correct(current), current)
+        return {f"{_key(epsilon)}/correct": flags for epsilon, flags in correct.items()}
+
+    def report(self, current: Pass) -> Report:
+        rows, correct = current.ledger, self._correct(current)
+        groups, clean = group_codes(ledger.groups(rows), len(rows)), ledger.correct(rows)
+        report = current.state(self.name, _Probed).audit
+        hardest = correct[self.epsilons[-1]]
+        report.include(self._by_slice(current, correct, groups))
+        if self.uses_probes:
+            report.include(smallest_epsilons(current.state(self.name, _Probed).epsilons, current))
+        curve = {e: rate(flags, groups) for e, flags in ({0.0: clean} | correct).items()}
+        report.scalars |= {f"{_key(e)}/accuracy": curve[e][0] for e in self.epsilons}
+        report.scalars |= {
+            "accuracy": float(hardest.mean()),
+            "accuracy_drop": float(clean.sum() - hardest.sum()) / len(rows),
+        }
+        names = ("epsilon", "accuracy", "accuracy_low", "accuracy_high")
+        lines = [dict(zip(names, (_title(e), *estimate), strict=True)) for e, estimate in curve.items()]
+        caption = (
+            f"Share of {len(rows)} samples right before and after {self.method}. Stronger attacks exist."
+        )
+        report.findings["accuracy"] = (
+            f"Under {self.method} at {_title(self.epsilons[-1])}, {hardest.mean():.1%} stay right."
+        )
+        report.tables["by_epsilon"] = Table(caption, pa.Table.from_pylist(lines))
+        report.figures["curve"] = Curves(
+            f"Accuracy under {self.method}, epoch {current.epoch}",
+            "epsilon, in pixel units",
+            "robust accuracy",
+            list(curve),
+            {"all samples": [estimate[0] for estimate in curve.values()]},
+            [_title(e) for e in curve],
+        )
+        if samples := current.kept(f"{self.name}/examples"):
+            report.include(self._examples(current, samples))
+        return report
+
+    def _by_slice(
+        self, current: Pass, correct: Mapping[float, np.ndarray], groups: np.ndarray | None
+    ) -> Report:
+        slicer, tables = shared_slicer(current.trainer, self._slicer), []
+        *smaller, largest = self.epsilons
+        columns = {
+            "clean": ledger.correct(current.ledger),
+            **{f"at {_title(e)}": correct[e] for e in smaller},
+        }
+        for partition in slicer.partitions(current):
+            estimates = {
+                name: rates(flags, partition.codes, len(partition.values), groups)
+                for name, flags in (columns | {"accuracy": correct[largest]}).items()
+            }
+            tables.append(slice_table(partition, np.bincount(partition.codes), slicer.min_count, estimates))
+        report = slice_report(pa.concat_tables(tables), ["accuracy"], float(correct[largest].mean()))
+        table = report.tables.pop("table")
+        report.tables["by_slice"] = Table(
+            f"Accuracy is at epsilon {_title(largest)}. {table.caption}", table.rows
+        )
+        return report
+
+    def _examples(self, current: Pass, samples: Sequence[Sample]) -> Report:
+        report = Report()
+        report.arrays = {
+            "ids": np.array([sample.id for sample in samples]),
+            "labels": np.array([sample.label for sample in samples]),
+            "epsilons": np.array(self.epsilons),
+            "seed": np.array(current.settings.seed),
+        }
+        rows, shown = [], range(len(self.epsilons))[-_SHOWN_EPSILONS:]
+        for index, sample in enumerate(samples):
+            adversarial, predictions = sample.notes
+            report.arrays[f"inputs/{index}"] = to_numpy(sample.inputs)
+            report.arrays[f"adversarial/{index}"] = to_numpy(adversarial)
+            if current.has_pictures and index < _SHOWN_SAMPLES:
+                views = [
+                    (sample.inputs, sample.prediction),
+                    *((adversarial[i], predictions[i]) for i in shown),
+                ]
+                thumbnails = [
+                    prediction_thumbnail(current, picture(x, current.space), sample.label, p)
+                    for x, p in views
+                ]
+                change = Thumbnail(picture(adversarial[-1] - sample.inputs, PixelSpace.of(None, None)))
+                rows.append([Thumbnail(None, identity_lines(current, sample)), *thumbnails, change])
+        if rows:
+            report.figures["examples"] = report.evidence["examples"] = Sheet(
+                f"Adversarial examples, epoch {current.epoch}",
+                "Random samples, first of those that the largest epsilon breaks.",
+                rows,
+                ["", "unchanged", *(f"ε = {_title(self.epsilons[i])}" for i in shown), "the change"],
+            )
+        return report

@@ -1,0 +1,99 @@
+"""What happens when one of our callbacks fails: raise, skip it for a pass, or leave it out."""
+
+import time
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import rank_zero_info
+
+from lightning_xai.engine.observer import BaseObserver
+from lightning_xai.model.batching import out_of_memory
+from lightning_xai.records.ledger import SampleMismatch
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Why a callback has no result in a pass, and whether it is left out of all later ones too."""
+
+    why: str
+    lasting: bool = False
+
+
+@dataclass
+class Turns:
+    """How each callback has fared in one pass, by its name: what it has cost, and any fault."""
+
+    seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    faults: dict[str, Fault] = field(default_factory=dict)
+
+    @contextmanager
+    def timed(self, observer: BaseObserver) -> Iterator[None]:
+        """Charge the block's time to an observer."""
+        start = time.perf_counter()
+        try:
+            yield
+        except StopIteration as error:  # Lightning would take it for the end of the data
+            raise RuntimeError(
+                f"A function given to {type(observer).__name__} raised StopIteration."
+            ) from error
+        finally:
+            self.seconds[observer.name] += time.perf_counter() - start
+
+
+class FaultPolicy:
+    """A mistake in the set-up raises. Any other fault during training costs only that callback's pass.
+
+    Attributes:
+        left_out: The optional callbacks that cannot work on this model or its data.
+    """
+
+    def __init__(self, trainer: Trainer, left_out: Iterable[str]) -> None:
+        self._trainer, self.left_out = trainer, set(left_out)
+        self._proven: set[str] = set()
+
+    @property
+    def _training(self) -> bool:
+        return self._trainer.state.fn == "fit" and not self._trainer.sanity_checking
+
+    @contextmanager
+    def turn(self, observer: BaseObserver, turns: Turns) -> Iterator[None]:
+        """Time a piece of an observer's work, and deal with its failure."""
+        try:
+            with turns.timed(observer):
+                yield
+        except Exception as error:
+            later = observer.name in self._proven and not isinstance(error, SampleMismatch)
+            if observer.optional and not later:
+                turns.faults[observer.name] = Fault(str(error), lasting=True)
+                return
+            if not self._training or not (later or out_of_memory(error) or isinstance(error, OSError)):
+                raise
+            fault = turns.faults[observer.name] = Fault(f"{type(error).__name__}: {error}")
+            where = f"{observer.name} is skipped in epoch {self._trainer.current_epoch}"
+            warnings.warn(f"{where}, and a gate on it cannot pass. {fault.why}", RuntimeWarning, stacklevel=1)
+
+    def note(self, faults: Mapping[str, Fault]) -> None:
+        """Take in the faults on which all ranks have agreed."""
+        for name, fault in faults.items():
+            if fault.lasting and name not in self.left_out:
+                rank_zero_info(f"{name} is left out: {fault.why}")
+                self.left_out.add(name)
+
+    def prove(self, observers: Iterable[BaseObserver]) -> None:
+        """Note that observers have been through a whole pass, so that their set-up is right."""
+        self._proven.update(observer.name for observer in observers)
+
+    @contextmanager
+    def writing(self, folder: str) -> Iterator[None]:
+        """Deal with a disk that fails."""
+        try:
+            yield
+        except OSError as error:
+            if not self._training:
+                raise
+            where = f"The results of epoch {self._trainer.current_epoch} could not be written to {folder}"
+            warnings.warn(f"{where}. {error}", RuntimeWarning, stacklevel=1)

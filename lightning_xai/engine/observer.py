@@ -1,0 +1,175 @@
+"""What all callbacks have in common."""
+
+import warnings
+import weakref
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, ClassVar
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from lightning_xai.engine.compat import callbacks_of
+from lightning_xai.engine.passes import Pass
+from lightning_xai.engine.samples import Batch
+from lightning_xai.records.names import check_count, escape
+from lightning_xai.records.report import Report
+from lightning_xai.records.run import FORMAT_VERSION, StoredPass, load_pass
+
+
+class XAICallback(Callback):
+    """A callback with a name, a schedule, and plain state that goes into checkpoints.
+
+    Args:
+        every_n_epochs: In `fit`, run in every n-th epoch and in the last. `validate` and `test` always run.
+        name: The first piece of the callback's scalar names. Two callbacks of one kind need two names.
+    """
+
+    default_name: ClassVar[str]
+
+    def __init__(self, every_n_epochs: int = 1, name: str | None = None) -> None:
+        check_count("every_n_epochs", every_n_epochs)
+        self.every_n_epochs = every_n_epochs
+        self.name = self.default_name if name is None else escape(str(name))
+        if not self.name:
+            raise ValueError("`name` must not be empty.")
+        self.state: dict[str, Any] = {}
+        self._trainer: weakref.ref[Trainer] | None = None
+        self._fitting = True
+
+    def is_due(self, trainer: Trainer) -> bool:
+        """Tell whether the callback takes part in the pass that is starting."""
+        if trainer.state.fn != "fit" or (trainer.current_epoch + 1) % self.every_n_epochs == 0:
+            return True
+        between = trainer.check_val_every_n_epoch or 1
+        if 0 < (trainer.max_epochs or 0) <= trainer.current_epoch + between or trainer.should_stop:
+            return True
+        batches = trainer.val_check_batch or trainer.num_training_batches
+        steps = batches * between / trainer.accumulate_grad_batches
+        return 0 < trainer.max_steps < trainer.global_step + steps
+
+    def belongs_to(self, trainer: Trainer) -> bool:
+        """Tell whether this is the Trainer that the callback was last set up for."""
+        return self._trainer is not None and self._trainer() is trainer
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._fitting = stage == "fit"
+        if self._fitting and not self.belongs_to(trainer):
+            self.state = {}  # a new run; a checkpoint, if there is one, is loaded after this
+        self._trainer = weakref.ref(trainer)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The Trainer lends its module's `log` to each callback, which would drag the model into a pickle.
+        return {key: value for key, value in vars(self).items() if key not in ("log", "log_dict")} | {
+            "_trainer": None
+        }
+
+    @property
+    def state_key(self) -> str:
+        return f"lightning_xai.{type(self).__name__}[{self.name}]"
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION, **self.state}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if state_dict["format_version"] > FORMAT_VERSION:
+            raise ValueError("This checkpoint was written by a newer lightning_xai. Upgrade to resume it.")
+        if self._fitting:  # `test(ckpt_path=...)` loads weights, and does not rewind the run
+            self.state = {key: value for key, value in state_dict.items() if key != "format_version"}
+
+
+class BaseObserver(XAICallback):
+    """A callback that measures during a pass and reports at its end.
+
+    The Conductor calls `prepare`, then `listen` and `measure` for each batch, then `finish`, `derive` and
+    `report`. It takes all observers through one phase before the next, so their order changes no result.
+
+    Attributes:
+        kind: What the readers of a stored run take it for. A subclass inherits it.
+        signed: Whether its maps speak for and against a class.
+        changes_inputs: Whether its results are about changes to the inputs, and so about no other input.
+        calls_model: Whether it needs `Batch.model` or `Pass.share`.
+        uses_probes: Whether it needs `Pass.probes`.
+        optional: Whether to leave it out, and not to raise, if it cannot work on this model or data.
+    """
+
+    kind = ""
+    signed = False
+    changes_inputs = False
+    calls_model = False
+    uses_probes = False
+    optional = False
+
+    def check(self, trainer: Trainer) -> None:
+        """Raise for any mistake that shows before the first batch. Runs once per fit, validate or test."""
+
+    def wanted_attributes(self) -> Iterable[str]:
+        """Return the attributes that it needs, which are read from the batch even if nobody listed them."""
+        return ()
+
+    def scalar_names(self, trainer: Trainer) -> list[str]:
+        """Return the names that its report may have. `{}` stands for a piece that depends on the data."""
+        raise NotImplementedError
+
+    def prepare(self, current: Pass) -> None:
+        """Get ready for a pass. Runs on every rank."""
+
+    def listen(self, current: Pass) -> AbstractContextManager[Any]:
+        """Return a context for the user's step to run in. It may watch, and must change nothing."""
+        return nullcontext()
+
+    def measure(self, batch: Batch, current: Pass) -> Mapping[str, Any]:
+        """Return further ledger columns for a batch. Runs on every rank, for its own batches."""
+        return {}
+
+    def finish(self, current: Pass) -> None:
+        """Do the work that needs the model and the whole pass. Runs on every rank."""
+
+    def derive(self, current: Pass) -> Mapping[str, Any]:
+        """Return columns that need the whole ledger, or replace its own. None drops one. Runs on rank 0."""
+        return {}
+
+    def report(self, current: Pass) -> Report:
+        """Turn the ledger, which is now final, into results. Runs on rank 0."""
+        raise NotImplementedError
+
+    def remember(self, stored: StoredPass) -> None:
+        """Note a pass that it reported on, for later passes to compare with."""
+        entry = {"location": stored.location, "epoch": stored.epoch}
+        passes = self.state.get("passes", {})
+        self.state["passes"] = passes | {stored.stage: [*passes.get(stored.stage, []), entry]}
+
+    def history(self, current: Pass) -> list[dict[str, Any]]:
+        """Return the `location` and `epoch` of its earlier passes of this stage, oldest first."""
+        return [] if current.rehearsal else self._passes(current.stage)
+
+    def _passes(self, stage: str) -> list[dict[str, Any]]:
+        return list(self.state.get("passes", {}).get(stage, []))
+
+    def needs(self, stage: str) -> list[dict[str, Any]]:
+        """Return the earlier passes that its next numbers depend on, which must not be deleted."""
+        return self._passes(stage)[-1:]
+
+    def forget(self, stage: str, location: str) -> None:
+        """Drop a pass that has been deleted."""
+        if passes := self._passes(stage):
+            self.state["passes"] = self.state["passes"] | {
+                stage: [p for p in passes if p["location"] != location]
+            }
+
+    def recall(self, entry: Mapping[str, Any]) -> StoredPass | None:
+        """Open an earlier pass, or say that it is gone."""
+        stored = load_pass(entry["location"])
+        if stored is None:
+            warnings.warn(
+                f"{self.name} cannot compare with epoch {entry['epoch']}: {entry['location']} is gone. "
+                "Keep the log directory of a run that you resume.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+        return stored
+
+
+def observers_of(trainer: Trainer) -> list[BaseObserver]:
+    """Return the Trainer's observers, in an order that does not depend on the user's."""
+    found = [callback for callback in callbacks_of(trainer) if isinstance(callback, BaseObserver)]
+    return sorted(found, key=lambda observer: (observer.uses_probes, observer.calls_model, observer.name))

@@ -1,0 +1,34 @@
+"""The Recorder's arguments, checked and frozen, as all callbacks of a Trainer read them."""
+
+from dataclasses import dataclass
+
+from lightning_xai.engine.probes import Probes
+from lightning_xai.engine.reading import BatchReader
+from lightning_xai.maskers.base import Masker
+from lightning_xai.model.pixels import PixelSpace
+from lightning_xai.model.routes import Forward
+from lightning_xai.records.metadata import Metadata
+from lightning_xai.tasks.classification.scores import Outputs
+
+
+@dataclass(frozen=True)
+class Settings:
+    """`Recorder` documents each.
+
+    Attributes:
+        reader: Knows the fields of a batch.
+        metadata_groups: The column of `metadata` that holds the groups, if one does.
+        space: How inputs relate to pixels.
+    """
+
+    reader: BatchReader
+    metadata: Metadata | None
+    metadata_groups: str | None
+    forward: Forward | None
+    outputs: Outputs | None
+    space: PixelSpace
+    masker: Masker | None
+    probes: Probes
+    seed: int
+    previews: int
+    keep: int | None
