@@ -3,11 +3,12 @@
 import copy
 import inspect
 from collections.abc import Iterable, Sequence
-from functools import partial
 from importlib import import_module
 from typing import Any
 
 import lightning.pytorch
+import numpy as np
+import torch
 from lightning.pytorch import Callback, LightningModule
 from torch import Tensor, nn
 from torch.jit import ScriptModule
@@ -19,9 +20,9 @@ from lightning_xai.callbacks.recorder import Recorder
 from lightning_xai.engine.compat import attached_trainer
 from lightning_xai.engine.reading import named_fields
 from lightning_xai.model.compat import tree_leaves
+from lightning_xai.model.forward import call_forward
 from lightning_xai.model.isolation import private_randomness
 from lightning_xai.model.predictor import Predictor
-from lightning_xai.model.routes import user_route
 from lightning_xai.records.report import Report
 from lightning_xai.tasks.classification.scores import class_scores
 
@@ -43,13 +44,17 @@ class _Evaluated(LightningModule):
             self._recorder.settings.reader,
         )
         inputs, labels = (reader.field(batch, name) for name in ("inputs", "labels"))
+        if isinstance(inputs, np.ndarray) and inputs.dtype.kind in "biuf":
+            inputs = torch.as_tensor(inputs)
+        if isinstance(inputs, Tensor) and (weight := Predictor(model, model).weight) is not None:
+            inputs = inputs.to(weight.device, weight.dtype if inputs.is_floating_point() else inputs.dtype)
         further = {  # such as an attention mask
             name: value
             for name, value in (named_fields(batch) if forward is None else {}).items()
             if name in self._parameter_names and value is not inputs and value is not labels
         }
-        call = partial(model, **further) if forward is None else partial(user_route(forward), model)
-        return {"logits": class_scores(Predictor(call, model).output(inputs), len(inputs))}
+        output = model(inputs, **further) if forward is None else call_forward(forward, model, inputs)
+        return {"logits": class_scores(output, len(labels))}
 
 
 def evaluate(

@@ -18,10 +18,10 @@ from lightning_xai.engine.samples import Batch
 from lightning_xai.engine.settings import Settings
 from lightning_xai.engine.stages import follow_labels
 from lightning_xai.maskers.base import Masker
+from lightning_xai.model.forward import Forward
 from lightning_xai.model.pixels import PixelSpace
-from lightning_xai.model.routes import Forward
 from lightning_xai.records import ledger
-from lightning_xai.records.columns import group_codes
+from lightning_xai.records.columns import group_codes, to_numpy
 from lightning_xai.records.ledger import NO_PREDICTION
 from lightning_xai.records.metadata import Metadata
 from lightning_xai.records.names import check_choice, check_count
@@ -37,8 +37,10 @@ class Recorder(HookHost):
     All other callbacks work from its recording and settings. Where none is listed, a default one serves.
 
     Args:
-        inputs: An index, a key or a function of the batch. By default item 0, or a usual key like `image`.
-        labels: Likewise; by default item 1, or a usual key such as `label`. A label of -100 is left out.
+        inputs: An index, a key or a function of the batch. By default item 0 or a usual key like `image`, if
+            the model reads it, or else the largest field that it reads.
+        labels: Likewise. By default those that the step judges against, or else item 1 or a usual key such
+            as `label`. Where the step judges several heads, it picks one.
         ids: Likewise, a unique name per sample. By default its index in the dataset, or a fingerprint of its
             content where the loader's order is not fixed.
         groups: Likewise, what samples belong together (a video, a patient). Intervals and tests respect it.
@@ -46,9 +48,12 @@ class Recorder(HookHost):
         metadata: A DataFrame, or a CSV or Parquet file, whose columns become attributes, joined by id.
             `groups` may name one of them.
         metadata_id: Its column of ids. By default the key given as `ids`, or else `id`.
-        forward: From inputs to logits, where the step does more than call the model: `f(module, inputs)`,
+        forward: From inputs to logits, where we cannot follow the step: `f(module, inputs)`,
             `f(inputs)`, or the name of a method or submodule.
         outputs: Whether the model returns `"logits"` or `"probabilities"`. By default this is found out.
+        threshold: The probability above which a binary model says yes; for a multilabel model also one per
+            label. By default the step's, or else 0.5.
+        ignore_index: A label to leave out, beside -100. By default that of the step's loss or metric.
         class_names: The name of each class. Labels may then be these names.
         multilabel: True if each output is a yes or no of its own, or the `class_names` to follow of such a
             model. Each is then a binary task with its own stage, such as `val_dog`.
@@ -79,6 +84,8 @@ class Recorder(HookHost):
         metadata_id: str | None = None,
         forward: Forward | None = None,
         outputs: Outputs | None = None,
+        threshold: float | Sequence[float] | None = None,
+        ignore_index: int | None = None,
         class_names: Sequence[str] | None = None,
         multilabel: bool | Sequence[str] = False,
         normalize: tuple[Any, Any] | None = None,
@@ -97,6 +104,7 @@ class Recorder(HookHost):
         if outputs is not None:
             check_choice("outputs", outputs, ("logits", "probabilities"))
         check_count("keep", 1 if keep is None else keep)
+        check_count("abs(ignore_index)", abs(ignore_index or 0), 0)
         check_count("previews", previews, 0)
         key = metadata_id or (ids if isinstance(ids, str) else "id")
         table = None if metadata is None else Metadata(metadata, key)
@@ -123,6 +131,8 @@ class Recorder(HookHost):
             metadata_groups=table_groups,
             forward=forward,
             outputs=outputs,
+            threshold=_thresholds(threshold, len(names or ()) if multilabel else 1),
+            ignore_index=ignore_index,
             space=PixelSpace.of(normalize, bounds),
             masker=masker,
             probes=Probes.of(probes),
@@ -184,6 +194,18 @@ class Recorder(HookHost):
             super().remember(stored)
             written = [entry["location"] for entry in self._passes(stored.stage)]
             retain(stored.stage, written, self.settings.keep, observers_of(trainer))
+
+
+def _thresholds(threshold: Any, labels: int) -> tuple[float, ...] | None:
+    if threshold is None:
+        return None
+    values = to_numpy(threshold).reshape(-1)
+    if values.dtype.kind != "f" or len(values) not in (1, labels) or not ((values > 0) & (values < 1)).all():
+        raise ValueError(
+            f"`threshold` must be a probability between 0 and 1, or with `multilabel` one for each of "
+            f"`class_names`; got {threshold!r}."
+        )
+    return tuple(values.tolist())
 
 
 def _names(class_names: Any) -> list[str] | None:

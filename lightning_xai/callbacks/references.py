@@ -3,7 +3,6 @@
 import copy
 import os
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -17,8 +16,8 @@ from lightning_xai.engine.ranks import on_first_rank
 from lightning_xai.engine.samples import Batch
 from lightning_xai.model.batching import logits_in_batches
 from lightning_xai.model.compat import uncompiled_name
-from lightning_xai.model.routes import takes_module
-from lightning_xai.model.swapping import with_weights
+from lightning_xai.model.forward import takes_module
+from lightning_xai.model.swapping import with_module, with_weights
 from lightning_xai.records.run import Run, load_run
 from lightning_xai.tasks.base import Task, TaskModel
 from lightning_xai.tasks.classification.rules import Rule
@@ -107,8 +106,7 @@ class Reference:
                 self._placed = copy.deepcopy(self.source).to(mine)
         forward = current.settings.forward
         if type(self._placed) is type(own.module) and (forward is None or takes_module(forward)):
-            call = partial(own.call.func, self._placed)  # type: ignore[attr-defined]
-            return TaskModel(call, self._placed, own.precision, own.extras, own.layout, task=own.task)
+            return with_module(own, self._placed)
         return replace(
             classifier(self._placed), precision=own.precision, layout=own.layout, task=_alike(own.task)
         )

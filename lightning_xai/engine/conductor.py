@@ -24,6 +24,7 @@ from lightning_xai.records.ledger import CORE_COLUMNS, with_columns
 from lightning_xai.records.report import Report
 from lightning_xai.render.writers import Pages
 from lightning_xai.tasks.base import TaskModel
+from lightning_xai.tasks.classification.heads import NothingJudged
 
 
 class Conductor:
@@ -83,9 +84,16 @@ class Conductor:
         self._listening.close()
         if not (recordings := self._of_loader(loader)):
             return
-        with private_randomness():
-            with recordings[0].turns.timed(self._recorder):
-                step, model = self._steps.after(batch, output), None
+        with private_randomness(), ExitStack() as cleanup:
+            cleanup.callback(self._steps.release)
+            try:
+                with recordings[0].turns.timed(self._recorder):
+                    step, model = self._steps.after(batch, output), None
+            except NothingJudged as error:  # another loader may have the predictions, as for k-NN
+                if len(recordings) == len(self._recordings):
+                    raise
+                recordings[0].refusal = error
+                return
             for recording in recordings:
                 for observer in self._working(recording):
                     if observer.calls_model and model is None:
@@ -111,17 +119,31 @@ class Conductor:
         """Gather, report, store and log, while the model still has the weights that were validated."""
         recordings, self._recordings = self._recordings, []
         with private_randomness():
-            for recording in recordings:
+            for recording in self._with_predictions(recordings):
                 self._finish(recording)
         self._steps.end_pass()
         if not self._trainer.sanity_checking:
             self._policy.prove(self.due)
             self._publisher.log(module, self.report.scalars)
 
+    def _with_predictions(self, recordings: list[Recording]) -> list[Recording]:
+        """Gather each recording, and return those that have predictions."""
+        filled = []
+        for recording in recordings:
+            with recording.turns.timed(self._recorder):
+                filled += [recording] * recording.close()
+        # Unjudged outputs of another width than the judged ones are features, and not scores.
+        widths = {len(one.current.class_names) for one in filled if one.judged}
+        kept = [one for one in filled if not widths or len(one.current.class_names) in widths]
+        for recording in recordings:
+            if recording.refusal and not kept:
+                raise recording.refusal
+            if recording not in kept and (recording.refusal or recording in filled):
+                self._policy.tell(f"{recording.stage.name} is left out: its steps judge no predictions.")
+        return kept
+
     def _finish(self, recording: Recording) -> None:
         with recording.turns.timed(self._recorder):
-            if not recording.close():
-                return
             current = recording.current
             previews = None if current.rehearsal else self._previews[current.stage].collect(current)
         for observer in self._working(recording):
@@ -144,6 +166,8 @@ class Conductor:
         for observer in self._working(recording):
             with self._policy.turn(observer, turns):
                 prefix, own = f"{observer.name}/{current.stage}/", observer.report(current)
+                if observer.changes_inputs and current.other_inputs:
+                    self._name_other_inputs(observer, own, current)
                 if not current.rehearsal:
                     pages.add(own, prefix)
                 stored_only[observer.name] = own.columns
@@ -156,6 +180,15 @@ class Conductor:
             report.scalars[f"{observer.name}/{current.stage}/seconds"] = turns.seconds[observer.name]
         self.report.include(report)
         return report.scalars, turns.faults
+
+    def _name_other_inputs(self, observer: BaseObserver, report: Report, current: Pass) -> None:
+        names = " and ".join(map(repr, current.other_inputs))
+        report.findings["other_inputs"] = f"{observer.name} leaves out {names}, which the model reads too."
+        report.remark(f"Leaves out {names}.")
+        self._policy.tell(
+            f"Explanations, attacks and conditions leave out {names}, which the model reads too. "
+            "Recorder(inputs=...) picks the field that they are about."
+        )
 
     def publish(self) -> None:
         """Complete the stored passes, and show them."""

@@ -54,6 +54,7 @@ class FaultPolicy:
     def __init__(self, trainer: Trainer, left_out: Iterable[str]) -> None:
         self._trainer, self.left_out = trainer, set(left_out)
         self._proven: set[str] = set()
+        self._told: set[str] = set()
 
     @property
     def _training(self) -> bool:
@@ -80,8 +81,14 @@ class FaultPolicy:
         """Take in the faults on which all ranks have agreed."""
         for name, fault in faults.items():
             if fault.lasting and name not in self.left_out:
-                rank_zero_info(f"{name} is left out: {fault.why}")
+                self.tell(f"{name} is left out: {fault.why}")
                 self.left_out.add(name)
+
+    def tell(self, message: str) -> None:
+        """Say once what our results do not cover."""
+        if message not in self._told:
+            self._told.add(message)
+            rank_zero_info(message)
 
     def prove(self, observers: Iterable[BaseObserver]) -> None:
         """Note that observers have been through a whole pass, so that their set-up is right."""

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Sized
 from functools import lru_cache
 from typing import Any
 
@@ -26,6 +27,9 @@ class Order:
         batches = getattr(loader, "batch_sampler", None)
         sampler = getattr(batches, "sampler", getattr(loader, "sampler", None))
         self._seen, self._size = 0, math.inf
+        self._batches = batches if type(batches) is BatchSampler else None
+        self._items = 0  # of the dataset, so far
+        self._apart: bool | None = None  # whether the samples are not the dataset's items, but, say, nodes
         self._rank, self._ranks = rank, ranks
         self.sharded = isinstance(sampler, DistributedSampler)
         fixed = ranks == 1
@@ -48,20 +52,31 @@ class Order:
         """Whether ids are dataset indices."""
         return self._counted or self._indices is not None
 
-    def advance(self, count: int) -> tuple[np.ndarray, np.ndarray]:
-        """Return the next samples' positions in the whole pass, and which of them are not padding."""
-        positions = self._rank + self._ranks * np.arange(self._seen, self._seen + count)
-        self._seen += count
-        return positions, positions < self._size
+    def advance(self, rows: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return the positions in the whole pass of some rows of the next batch, and which are no padding."""
+        items = self._next_items(size)
+        if items < size and np.array_equal(rows, np.arange(items)):  # the other rows are their neighbours
+            size = items
+        if self._apart is None:
+            self._apart = size != items
+        positions = self._rank + self._ranks * (self._seen + rows)
+        first = self._rank + self._ranks * self._items
+        self._seen, self._items = self._seen + size, self._items + items
+        return positions, np.full(len(rows), first < self._size) if self._apart else positions < self._size
+
+    def _next_items(self, size: int) -> int:
+        if self._batches is None or not isinstance(self._batches.sampler, Sized):
+            return size
+        return min(self._batches.batch_size, len(self._batches.sampler) - self._items)
 
     def ids(self, positions: np.ndarray, inputs: Any, labels: Tensor) -> pa.Array:
         """Return the ids of samples that are not padding."""
-        if self._counted:
+        if self._counted or (self._apart and self._indices is not None):
             return pa.array(positions)
         if self._indices is None:
-            keys = scramble(scramble(_fingerprints(inputs)) + to_numpy(labels).astype(np.uint64))
+            keys = scramble(scramble(_fingerprints(inputs, positions)) + to_numpy(labels).astype(np.uint64))
             return pa.array([f"{key:016x}" for key in keys.tolist()])
-        if positions[-1] >= len(self._indices):
+        if positions.max() >= len(self._indices):
             raise ValueError("The batches hold more samples than the dataset has. Pass Recorder(ids=...).")
         return pa.array(self._indices[positions])
 
@@ -71,10 +86,18 @@ def _multipliers(count: int, device: torch.device) -> Tensor:
     return torch.from_numpy((scramble(np.arange(count)) | np.uint64(1)).view(np.int64)).to(device)
 
 
-def _fingerprints(inputs: Any) -> np.ndarray:
+def _fingerprints(inputs: Any, positions: np.ndarray) -> np.ndarray:
     """Hash each sample on its device. Zeros add nothing, so zero padding at the end does not matter."""
     if not isinstance(inputs, Tensor):
-        return np.array([hash_text(text) for text in inputs], dtype=np.uint64)
+        keys = [
+            position
+            if one is None
+            else hash_text(one)
+            if isinstance(one, str)
+            else _fingerprints(one[None], positions)[0]
+            for one, position in zip(inputs, positions.tolist(), strict=True)
+        ]
+        return np.array(keys, dtype=np.uint64)
     bits = inputs.reshape(len(inputs), -1).float().contiguous().view(torch.int32)
     mixed = (bits ^ (bits >> 16)).long()
     return to_numpy(mixed.mul_(_multipliers(mixed.shape[1], mixed.device)).sum(1)).astype(np.uint64)

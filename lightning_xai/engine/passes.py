@@ -34,6 +34,7 @@ class Pass:
         rehearsal: Whether this is the sanity check, of which nothing is logged or kept.
         class_names: A name per class, once a batch has been seen.
         has_pictures: Whether the samples can be drawn, which texts and rows of a table cannot.
+        other_inputs: The fields that the model reads beside the inputs, which no callback changes.
         ledger: A row per sample, once the pass has ended.
         reservoirs: The samples that callbacks keep, by a name that starts with theirs.
         models: The functions that have given this rank's predictions, by `Sample.model`.
@@ -46,6 +47,7 @@ class Pass:
     rehearsal: bool
     class_names: list[str] = field(default_factory=list)
     has_pictures: bool = False
+    other_inputs: tuple[str, ...] = ()
     ledger: pa.Table = field(default_factory=lambda: pa.table({}))
     reservoirs: dict[str, Reservoir] = field(default_factory=dict)
     models: dict[int, TaskModel] = field(default_factory=dict)

@@ -1,5 +1,6 @@
 """Reading a user's batch."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -36,21 +37,55 @@ _USUAL_KEYS = {
 
 
 @dataclass(frozen=True)
+class Columns:
+    """What a batch held beside its inputs and labels, before the step could change it."""
+
+    ids: pa.Array | None
+    groups: pa.Array | None
+    attributes: dict[str, pa.Array]
+    regions: dict[str, Any]
+
+
+@dataclass(frozen=True)
 class Reading:
-    """What a batch held before the step could change it. `original` is the object that held the inputs."""
+    """Some samples of a batch. Inputs are a tensor with its channels first, or else a list."""
 
     inputs: Any
-    original: Any
     labels: Tensor
     ids: pa.Array | None
     groups: pa.Array | None
     attributes: dict[str, pa.Array]
     regions: dict[str, Tensor]
 
+    @staticmethod
+    def of(inputs: Any, labels: Tensor, columns: Columns, rows: np.ndarray | None) -> "Reading":
+        """Put them together.
+
+        Args:
+            inputs: Those of the whole batch.
+            labels: Those of the samples.
+            columns: Those of the whole batch.
+            rows: Where the samples stand in the batch. None says that they are all of it, in order.
+        """
+        named = {"`ids`": columns.ids, "`groups`": columns.groups}
+        for name, column in (named | {f"Attribute {n!r}": c for n, c in columns.attributes.items()}).items():
+            if column is not None:
+                check_length(name, len(column), len(inputs))
+        if columns.regions and not isinstance(inputs, Tensor):
+            raise ValueError("`regions` need inputs that are one tensor. Point Recorder(inputs=...) at one.")
+        masks = {n: region_mask(r, len(inputs), map_shape(inputs), n) for n, r in columns.regions.items()}
+        if rows is None:
+            return Reading(inputs, labels, columns.ids, columns.groups, columns.attributes, masks)
+        whole = Reading(
+            inputs, torch.zeros(len(inputs)), columns.ids, columns.groups, columns.attributes, masks
+        )
+        return replace(whole.select(rows), labels=labels)
+
     @property
     def has_pictures(self) -> bool:
         """Whether the samples can be drawn."""
-        return kind_of(self.inputs) in ("images", "signals")
+        first = self.inputs[0] if isinstance(self.inputs, list) and self.inputs else None
+        return kind_of(first[None] if isinstance(first, Tensor) else self.inputs) in ("images", "signals")
 
     def select(self, rows: np.ndarray) -> "Reading":
         """Return some of the rows."""
@@ -145,35 +180,35 @@ class BatchReader:
         selector = getattr(self, argument)
         return pick(batch, _usual(batch, argument) if selector is None else selector, argument)
 
-    def read(self, batch: Any) -> Reading:
-        """Copy all that the callbacks need out of a batch."""
-        original = self.field(batch, "inputs")
-        inputs = _copy_inputs(original)
-        count = len(inputs)
+    def usual_field(self, batch: Any, argument: str) -> Any:
+        """Return the same, or None if the user has not said where they are and the batch leaves doubt."""
+        if getattr(self, argument) is not None:
+            return self.field(batch, argument)
+        try:
+            return self.field(batch, argument)
+        except ValueError:
+            return None
 
-        def column(selector: Selector, argument: str, name: str) -> pa.Array:
-            values = as_column(pick(batch, selector, argument), name)
-            check_length(name, len(values), count)
-            return values
+    def columns(self, batch: Any) -> Columns:
+        """Copy the ids, groups, attributes and regions out of a batch."""
 
-        labels = self._classes(self.field(batch, "labels"))
-        check_length("`labels`", len(labels), count)
-        ids = None if self.ids is None else column(self.ids, "ids", "`ids`")
+        def column(selector: Selector | None, argument: str, name: str) -> pa.Array | None:
+            return None if selector is None else as_column(pick(batch, selector, argument), name)
+
+        ids = column(self.ids, "ids", "`ids`")
         if ids is not None and ids.null_count:
             raise ValueError("`ids` must name every sample, but one is None or NaN.")
-        groups = None if self.groups is None else column(self.groups, "groups", "`groups`")
+        regions = {
+            name: copy.deepcopy(pick(batch, region, "regions"))
+            if isinstance(region, int | str) or callable(region)
+            else region
+            for name, region in self.regions.items()
+        }
         attributes = {n: column(s, "attributes", f"Attribute {n!r}") for n, s in self.attributes.items()}
-        regions = {}
-        for name, region in self.regions.items():
-            given = (
-                pick(batch, region, "regions")
-                if isinstance(region, int | str) or callable(region)
-                else region
-            )
-            regions[name] = region_mask(given, count, map_shape(inputs), name)
-        return Reading(inputs, original, labels, ids, groups, attributes, regions)
+        return Columns(ids, column(self.groups, "groups", "`groups`"), attributes, regions)
 
-    def _classes(self, labels: Any) -> Tensor:
+    def classes(self, labels: Any) -> Tensor:
+        """Return labels as class indices, or for a multilabel model as a column of 0 and 1 per label."""
         values = to_numpy(labels)
         if self.multilabel and self.class_names is not None:
             if values.shape[1:] != (len(self.class_names),):
@@ -188,16 +223,3 @@ class BatchReader:
                 raise ValueError(f"Label {name!r} is not among `class_names`. {suggest(name, index)}")
             values = np.array([index[name] for name in values.tolist()])
         return as_classes(values, "labels")
-
-
-def _copy_inputs(inputs: Any) -> Any:
-    if isinstance(inputs, np.ndarray) and inputs.dtype.kind in "biuf":
-        return torch.tensor(inputs.copy())
-    if isinstance(inputs, Tensor):
-        return inputs.detach().clone()
-    if isinstance(inputs, tuple | list | np.ndarray) and all(isinstance(item, str) for item in inputs):
-        return list(inputs)
-    raise TypeError(
-        f"`inputs` must be one tensor or a list of texts, got a {type(inputs).__name__}. Point "
-        "Recorder(inputs=...) at the main input; the model's other arguments come from the step."
-    )

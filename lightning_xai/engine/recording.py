@@ -23,6 +23,7 @@ from lightning_xai.tasks.base import TaskModel
 from lightning_xai.tasks.classification.task import count_classes
 
 _POSITION = "/position"
+_MOST_MODELS = 64
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ class _Share:
     faults: dict[str, Fault]
     class_names: list[str]
     has_pictures: bool
+    other_inputs: tuple[str, ...]
+    judged: bool
 
 
 class Recording:
@@ -44,11 +47,15 @@ class Recording:
         current: The pass as it stands.
         stage: What it is about.
         turns: How each callback has fared in it.
+        judged: Whether a step has done more with its scores than to compute them.
+        refusal: Why its steps show no predictions, if they do not.
     """
 
     def __init__(self, current: Pass, stage: Stage) -> None:
         self.current, self.stage = current, stage
         self.turns = Turns()
+        self.judged = False
+        self.refusal: ValueError | None = None
         self._batches = 0
         self._order = Order(stage.loader, current.trainer.global_rank, current.trainer.world_size)
         self._rows = LedgerBuilder()
@@ -57,11 +64,17 @@ class Recording:
     def record(self, step: Step, model: TaskModel | None) -> Batch | None:
         """Add a batch's rows, and return its real samples if it has any."""
         names = self._class_names(step.logits)
-        self.current = replace(self.current, class_names=names, has_pictures=step.reading.has_pictures)
+        self.current = replace(
+            self.current,
+            class_names=names,
+            has_pictures=step.reading.has_pictures,
+            other_inputs=step.other_inputs,
+        )
+        self.judged |= step.judged
         if self.stage.column is not None:
             step = step.for_label(self.stage.column)
         self._batches += 1
-        positions, real = self._order.advance(len(step.logits))
+        positions, real = self._order.advance(step.rows, step.size)
         real &= step.reading.labels.numpy() != IGNORED_LABEL
         if not real.any():
             return None
@@ -71,7 +84,7 @@ class Recording:
         reading, settings, key = step.reading, self.current.settings, hash((step.key, step.task))
         if model is not None:
             model = replace(model, task=step.task)
-            self.current.models.setdefault(key, replace(model, extras=()))
+            self._keep(key, model)
         ids = (
             self._order.ids(positions, reading.inputs, reading.labels) if reading.ids is None else reading.ids
         )
@@ -94,6 +107,15 @@ class Recording:
             step.size,
             (self.current.trainer.global_rank, key, self._batches),
         )
+
+    def _keep(self, key: int, model: TaskModel) -> None:
+        """Keep a batch's function for its samples, and drop those of which no sample is left."""
+        models = self.current.models
+        if len(models) >= _MOST_MODELS and key not in models:
+            used = {one.model for reservoir in self.current.reservoirs.values() for one in reservoir.samples}
+            for unused in models.keys() - used:
+                del models[unused]
+        models.setdefault(key, replace(model, extras=()))
 
     def add_columns(self, owner: str, columns: Mapping[str, Any]) -> None:
         """Add a callback's values for the batch just recorded."""
@@ -121,6 +143,8 @@ class Recording:
             self.turns.faults,
             current.class_names,
             current.has_pictures,
+            current.other_inputs,
+            self.judged,
         )
         self._rows, self._measured = LedgerBuilder(), defaultdict(LedgerBuilder)
         shares = gather(current.trainer, mine)
@@ -130,6 +154,7 @@ class Recording:
             return False
         if not self._order.sharded and _saw_the_same([column(share.rows, "id") for share in shares]):
             shares = shares[:1]
+        self.judged = any(share.judged for share in shares)
         reservoirs: dict[str, Reservoir] = {}
         for share in shares:
             for name, reservoir in share.reservoirs.items():
@@ -138,6 +163,7 @@ class Recording:
             current,
             class_names=max((share.class_names for share in shares), key=len),
             has_pictures=shares[0].has_pictures,
+            other_inputs=shares[0].other_inputs,
             reservoirs=reservoirs,
             ledger=self._join(shares),
         )

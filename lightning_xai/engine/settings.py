@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from lightning_xai.engine.probes import Probes
 from lightning_xai.engine.reading import BatchReader
 from lightning_xai.maskers.base import Masker
+from lightning_xai.model.forward import Forward
 from lightning_xai.model.pixels import PixelSpace
-from lightning_xai.model.routes import Forward
 from lightning_xai.records.metadata import Metadata
 from lightning_xai.tasks.classification.scores import Outputs
 
@@ -26,6 +26,8 @@ class Settings:
     metadata_groups: str | None
     forward: Forward | None
     outputs: Outputs | None
+    threshold: tuple[float, ...] | None
+    ignore_index: int | None
     space: PixelSpace
     masker: Masker | None
     probes: Probes

@@ -55,6 +55,11 @@ def is_compiled(root: nn.Module | None) -> bool:
     return any(getattr(module, mark, None) is not None for module in modules for mark in marks)
 
 
+def is_compiled_function(function: Callable[..., Any]) -> bool:
+    """Tell whether a function came from `torch.compile`."""
+    return hasattr(function, "_torchdynamo_orig_callable")
+
+
 def uncompiled_name(name: str) -> str:
     """Return the name that a submodule or a weight has without `torch.compile`."""
     return name.replace("_orig_mod.", "")

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -31,6 +32,12 @@ def with_weights(model: P, weights: Mapping[str, Tensor]) -> P:
         memo={},
         tunable=False,
     )
+
+
+def with_module(model: P, module: nn.Module) -> P:
+    """Return the function of a followed step for another module of the same class."""
+    assert isinstance(model.call, partial)
+    return replace(model, call=partial(model.call.func, module), module=module, _observing=[])
 
 
 def with_shuffled_weights(model: P, seed: int) -> P:

@@ -1,7 +1,7 @@
 """What a callback has to say about a pass, as plain data."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
@@ -134,6 +134,15 @@ class Report:
     evidence: dict[str, Sheet | Curves | Card] = field(default_factory=dict, repr=False)
     columns: dict[str, pa.Array] = field(default_factory=dict, repr=False)
     ledgers: dict[str, pa.Table] = field(default_factory=dict, repr=False)
+
+    def remark(self, sentence: str) -> None:
+        """Add a sentence to the caption of every table, sheet and deck."""
+        self.tables = {
+            name: replace(one, caption=f"{one.caption} {sentence}") for name, one in self.tables.items()
+        }
+        for name, figure in self.figures.items():
+            if isinstance(figure, Sheet | Deck):
+                self.figures[name] = replace(figure, note=f"{figure.note} {sentence}")
 
     def include(self, other: "Report", prefix: str = "") -> None:
         """Add all of `other`, with `prefix` before each name."""

@@ -117,11 +117,11 @@ def test_a_default_that_cannot_work_is_left_out():
         name.startswith("saliency") for name in scalars
     )
 
-    class Flipping(Module):
+    class Mixing(Module):
         def validation_step(self, batch, batch_idx):
-            return {"logits": self(batch[0]) + self(batch[0].flip(-1))}
+            return {"logits": self(batch[0] - batch[0].mean(0))}
 
-    found = figures(passes(fit(*xai.default_callbacks(), module=Flipping(), validation=loader()))[-1].scalars)
+    found = figures(passes(fit(*xai.default_callbacks(), module=Mixing(), validation=loader()))[-1].scalars)
     assert "slices/val/worst_accuracy" in found and "shortcuts/val/follow_rate" not in found
 
 

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 
-from lightning_xai.callbacks.gate.sources import OurScalar, UsersScalar, Value, find_source
+from lightning_xai.callbacks.gate.sources import Measurement, OurScalar, UsersScalar, find_source
 from lightning_xai.callbacks.gate.verdicts import Verdict, raise_if_broken, show_verdicts, write_verdicts
 from lightning_xai.callbacks.recorder import Recorder, install_recorder, recorder_of
 from lightning_xai.engine.compat import callbacks_of, logged_step, without_minimums
@@ -173,7 +173,7 @@ class Gate(XAICallback):
 
     on_train_end = on_train_epoch_start
 
-    def _judge(self, trainer: Trainer, values: list[Value], epoch: int) -> None:
+    def _judge(self, trainer: Trainer, values: list[Measurement], epoch: int) -> None:
         judged = [(judge(v.number, self.limits, self._baseline_value, v.rounding), v.number) for v in values]
         broken, number = next((pair for pair in judged if pair[0]), judged[0])
         reason = f"{self.metric} {broken or f'is {number:.6g}, within {self.limits}'}."

@@ -17,7 +17,7 @@ from lightning_xai.records.names import suggest
 
 
 @dataclass(frozen=True)
-class Value:
+class Measurement:
     """A fresh value, and the relative rounding of the type that it was logged in."""
 
     number: float
@@ -65,10 +65,10 @@ class OurScalar:
             names = [self._metric.replace(f"/{self.full_stage}/", f"/{stage}/", 1) for stage in stages]
             raise UnknownMetric(f"The loaders give no {self._metric!r}. {suggest(self._metric, names)}")
 
-    def fresh(self) -> list[Value]:
+    def fresh(self) -> list[Measurement]:
         """Return the value in the pass that just ended, if it has one."""
         scalars = self._conductor.report.scalars
-        return [Value(scalars[self._metric])] if self._metric in scalars else []
+        return [Measurement(scalars[self._metric])] if self._metric in scalars else []
 
     @property
     def _conductor(self) -> Conductor:
@@ -97,13 +97,15 @@ class UsersScalar:
         self.stage: str | None
         self.stage = "test" if re.search(r"(?<![a-z])test(?![a-z])", metric.lower()) else None
 
-    def fresh(self) -> list[Value]:
+    def fresh(self) -> list[Measurement]:
         """Return each rank's value, if it was logged since the last look. All ranks must call it."""
         old, new = self._seen, self._trainer.callback_metrics.get(self._metric)
         self._seen, mine = new, None
         if new is not None and (old is None or new.data_ptr() != old.data_ptr()):
             # A float32 step at most: a coarser type must not buy a wider margin.
-            mine = Value(float(new), 1e-12 if new.dtype == torch.float64 else torch.finfo(torch.float32).eps)
+            mine = Measurement(
+                float(new), 1e-12 if new.dtype == torch.float64 else torch.finfo(torch.float32).eps
+            )
         return list(filter(None, gather(self._trainer, mine)))
 
     def absence(self) -> Absence:

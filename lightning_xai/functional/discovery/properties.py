@@ -8,6 +8,7 @@ import torch
 from scipy.cluster.vq import kmeans2, vq
 from torch import Tensor
 
+from lightning_xai.model.inputs import kind_of
 from lightning_xai.model.pixels import PixelSpace
 
 SKETCH_WIDTH = 24
@@ -16,12 +17,20 @@ _MOST_CLUSTERS, _ROWS_PER_CLUSTER, _FITTED_ROWS = 32, 60, 10_000
 
 def input_properties(inputs: Any, space: PixelSpace, padding: int | None = None) -> dict[str, Any]:
     """Return the brightness, contrast, sharpness and colour cast of images, or the length of texts."""
-    if not isinstance(inputs, Tensor):
+    kind = kind_of(inputs)
+    if kind == "texts":
         return {"length": np.array([len(text) for text in inputs])}
-    if inputs.ndim == 2:
-        return {} if padding is None else {"length": (inputs != padding).sum(1)}
+    if kind == "other" and all(getattr(one, "ndim", 0) >= 2 for one in inputs):  # images of several sizes
+        each = [input_properties(one[None], space) for one in inputs]
+        return {
+            name: torch.cat([one[name] for one in each])
+            for name in each[0]
+            if all(name in one for one in each)
+        }
+    if kind not in ("images", "signals"):
+        return {"length": (inputs != padding).sum(1)} if kind == "integers" and padding is not None else {}
     pixels = space.to_pixels(inputs[..., :: inputs.shape[-2] // 64 + 1, :]).float()
-    grey = pixels.mean(1) if pixels.ndim >= 4 else pixels
+    grey = pixels.mean(1) if kind == "images" else pixels
     contrast = grey.flatten(1).std(1)
     properties = {
         "brightness": grey.flatten(1).mean(1),

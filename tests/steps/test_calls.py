@@ -37,9 +37,11 @@ def styled(logits, forward=None, returns=False):
     return Styled()
 
 
-def check(module, function, *callbacks):
+def check(module, function, *callbacks, layers=True):
     """The ledger, the maps and the attack are those of `function`."""
-    validating = trainer(*callbacks, xai.Saliency(), xai.GradCAM(variant="grad_cam"), xai.FGSM(0.02))
+    validating = trainer(
+        *callbacks, xai.Saliency(), *[xai.GradCAM(variant="grad_cam")] * layers, xai.FGSM(0.02)
+    )
     (scalars,) = validating.validate(module, loader(), verbose=False)
     (stored,), net, (pixels, labels) = passes(validating), network().eval(), images()
     expected = function(net, pixels).detach()
@@ -104,11 +106,10 @@ def test_backbone_and_head_called_in_turn():
         lambda self, x: self(torch.cat([x, x.flip(3)])).unflatten(0, (2, -1)).mean(0),
     ],
 )
-def test_a_step_that_calls_the_model_twice_needs_forward(step):
+def test_a_step_that_calls_the_model_twice_and_judges_nothing_needs_a_hint(step):
     with pytest.raises(ValueError, match=r"Recorder\(forward="):
         trainer(xai.Recorder()).validate(styled(step), loader())
-    with pytest.raises(ValueError, match=r"does not give the logits that were validated.*Recorder\(forward="):
-        trainer(xai.Saliency()).validate(styled(step, returns=True), loader())
+    check(styled(step, returns=True), flip_average, layers=step is flip_average)
     check(styled(step), flip_average, xai.Recorder(forward=flip_average))
     check(styled(step, returns=True), flip_average, xai.Recorder(forward=flip_average))
 

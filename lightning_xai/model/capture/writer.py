@@ -1,0 +1,164 @@
+"""Adding calls to a trace, with the bookkeeping that views and changes in place need."""
+
+import weakref
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_xai.model.capture.graph import EXITS, MetricCall, Node, Trace, Value
+from lightning_xai.model.capture.structure import Template, is_data, named_data
+from lightning_xai.model.compat import share_memory
+
+
+def _harmless(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Keep a fault of ours until the step is over, so that the user's code never sees it."""
+
+    @wraps(method)
+    def guarded(self: "TraceWriter", *args: Any) -> Any:
+        try:
+            return None if self.error else method(self, *args)
+        except Exception as error:
+            self.error = error
+            return None
+
+    return guarded
+
+
+def after_writes(view: Tensor, *writes: Tensor) -> Tensor:
+    """Stands for a tensor whose memory has been changed through another."""
+    return view
+
+
+class TraceWriter:
+    """Writes the trace of one step. It keeps no tensor alive that is larger than a matrix.
+
+    Attributes:
+        error: What went wrong in here, if anything.
+    """
+
+    def __init__(self) -> None:
+        self.trace = Trace()
+        self.error: Exception | None = None
+
+    def mark(self) -> tuple[int, int]:
+        """Return how many nodes and calls of metrics there are so far."""
+        return len(self.trace.nodes), len(self.trace.metrics)
+
+    def add_fields(self, batch: Any) -> None:
+        """Note the batch's fields, with a copy of each, since the step may change them."""
+        for name, data in named_data(batch):
+            first = self.trace.first[id(data)] if self.trace.find(data) else self._new(data)
+            if not first.is_field:
+                first.node, first.name, first.is_field, first.content = None, name, True, _copy(data)
+                self.trace.fields.append(first)
+
+    def _new(self, data: Any) -> Value:
+        if isinstance(data, Tensor):
+            shape = (data.size(0),) if data.is_nested else tuple(data.shape)
+            value = Value(
+                shape, data.is_floating_point(), data.device, weakref.ref(data), len(self.trace.nodes)
+            )
+        else:
+            shape, floating = np.shape(data), isinstance(data, np.ndarray) and data.dtype.kind == "f"
+            value = Value(shape, floating, None, lambda: data, len(self.trace.nodes))
+        if self.trace.find(data) is None:
+            self.trace.first[id(data)] = value
+        self.trace.current[id(data)] = value
+        return value
+
+    def _value(self, leaf: Any) -> Any:
+        """Return the value that a leaf has now, or the leaf itself if it is a constant."""
+        if not is_data(leaf):
+            return leaf
+        if (value := self.trace.find(leaf)) is None:
+            if isinstance(leaf, list | tuple):
+                return leaf
+            value = self._new(leaf)
+            value.content = leaf
+        if value.seen == len(value.writes):
+            return value
+        operands = [value, *value.writes[value.seen :]]
+        template = Template.of(((None,) * len(operands), {}), [])
+        assert template is not None
+        return self._output(self._append(Node("", after_writes, template, operands, 0)), leaf, value)
+
+    def _append(self, node: Node) -> Node:
+        node.order = len(self.trace.nodes)
+        self.trace.nodes.append(node)
+        return node
+
+    def _output(self, node: Node, data: Any, base: Value | None, index: int = 0) -> Value:
+        value = self._new(data)
+        value.node, value.index = node, index
+        if base is not None:
+            value.writes, value.seen = base.writes, len(base.writes)
+        if len(value.sides) <= 2:
+            value.content = data.detach() if isinstance(data, Tensor) else _copy(data)
+        node.outputs.append(value)
+        return value
+
+    @_harmless
+    def before_write(self, tensor: Tensor) -> None:
+        """Save the content of all values that share the memory of a tensor that is about to change."""
+        writes = self._value(tensor).writes
+        for value in (value for node in self.trace.nodes for value in node.outputs):
+            if value.writes is writes and value.content is not None and value.seen == len(writes):
+                value.content = _copy(value.content)
+
+    @_harmless
+    def begin(self, name: str, call: Any, args: Any, kwargs: Any) -> Node:
+        """Return the node of a call, with its operands as they are now."""
+        leaves: list[Any] = []
+        template = Template.of((tuple(args), kwargs), leaves) if not is_data(args) else None
+        if template is None:  # arguments that are all texts are no list of texts
+            template, leaves = (
+                Template.of(((None,) * len(args), kwargs), leaves),
+                [*args, *leaves[len(args) :]],
+            )
+        assert template is not None
+        node = Node(name, call, template, list(map(self._value, leaves)), 0)
+        kind = next((one.device.type for one in node.operands if one.device is not None), "cpu")
+        if kind != "meta":
+            node.autocast = kind, torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        return node
+
+    @_harmless
+    def end(self, node: Node, result: Any, changed: Tensor | None = None) -> None:
+        """Add a node with its result. `changed` is the tensor that the call has changed in place."""
+        if node.function in EXITS and node.operands:
+            node.result = weakref.ref(result) if isinstance(result, np.ndarray) else result
+            self._append(node)
+            return
+        operands = [(one, data) for one in node.operands if isinstance(data := one.alive(), Tensor)]
+        for index, (name, data) in enumerate(named_data(changed if result is None else result)):
+            same = next((one for one, tensor in operands if tensor is data), None)
+            written = same is not None and (data is changed or (node.is_module and same.floating))
+            if same is not None and not written:  # as by `.float()` on floats
+                continue
+            if not node.outputs:
+                self._append(node)
+            views = (
+                one for one, tensor in operands if isinstance(data, Tensor) and share_memory(tensor, data)
+            )
+            value = self._output(node, data, same or next(views, None), index)
+            value.name = name
+            if written:
+                value.writes.append(value)
+                value.seen += 1
+
+    @_harmless
+    def add_metric(self, preds: Any, target: Any, settings: dict[str, Any], classifies: bool) -> None:
+        """Note a call of torchmetrics."""
+        if isinstance(preds, Tensor) and isinstance(target, Tensor):
+            values = self._value(preds), self._value(target)
+            self.trace.metrics.append(MetricCall(*values, settings, classifies, len(self.trace.nodes)))
+
+
+def _copy(data: Any) -> Any:
+    if isinstance(data, Tensor):
+        return data.detach().clone()
+    return data.copy() if isinstance(data, np.ndarray) else list(data)
