@@ -24,7 +24,7 @@ from lightning_xai.records.ledger import CORE_COLUMNS, with_columns
 from lightning_xai.records.report import Report
 from lightning_xai.render.writers import Pages
 from lightning_xai.tasks.base import TaskModel
-from lightning_xai.tasks.classification.heads import NothingJudged
+from lightning_xai.tasks.classification.hints import NothingJudged
 
 
 class Conductor:

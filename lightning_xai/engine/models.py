@@ -15,7 +15,8 @@ from lightning_xai.model.forward import Forward, call_forward
 from lightning_xai.model.inputs import Layout, kind_of, take
 from lightning_xai.model.predictor import Predictor
 from lightning_xai.tasks.base import Task, TaskModel
-from lightning_xai.tasks.classification.heads import FORWARD, Head
+from lightning_xai.tasks.classification.heads import Head
+from lightning_xai.tasks.classification.hints import FORWARD
 from lightning_xai.tasks.classification.scores import class_scores
 from lightning_xai.tasks.classification.tracks import as_matrix
 
@@ -79,7 +80,8 @@ class Course:
         start = next((value for value in scores.ancestors() if value.key == key), None)
         made = -1 if scores.node is None else scores.node.order
         decided = max([made, *(one.order for one in head.decisions[:1])])
-        # A branch can choose among scores that are there already. A number must come before them to be in them.
+        # A branch can choose among scores that are there already. A number must come before them to be in
+        # them.
         exits = [
             node
             for node in trace.nodes
@@ -135,7 +137,7 @@ class StepModels:
     def model(
         self, course: Course | None, inputs: Any, layout: Layout, rows: Any, scores: Tensor, task: Task
     ) -> TaskModel:
-        """Return the function for some `rows` of a batch, which have these `inputs` and were given `scores`."""
+        """Return the function for some `rows` of a batch, which have these `inputs` and `scores`."""
         along = course if self._forward is None and course is not None and course.start is not None else None
         extras = tuple(take(value.content, rows) for value in along.extras) if along else ()
         base, key = replace(self.base, extras=extras, layout=layout), along.key if along else 0
@@ -145,7 +147,8 @@ class StepModels:
             except ValueError as error:
                 raise _refusal(error) from error
             self._routes = dict([*self._routes.items(), (key, route)][-_REMEMBERED_ROUTES:])
-        return TaskModel(**vars(base) | {"call": partial(_Checked(self._routes[key]), self._root)}, task=task)
+        shared: dict[str, Any] = vars(base) | {"call": partial(_Checked(self._routes[key]), self._root)}
+        return TaskModel(**shared, task=task)
 
     def _route(self, course: Course | None, base: Predictor, inputs: Any, scores: Tensor) -> Route:
         if kind_of(inputs) == "other":

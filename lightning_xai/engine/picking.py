@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_xai.engine.reading import IGNORED_LABEL, BatchReader
+from lightning_xai.engine.reading import IGNORED_LABEL, BatchReader, Columns
 from lightning_xai.model.capture.graph import Trace, Value
 from lightning_xai.model.capture.rows import batch_rows
 from lightning_xai.records.columns import check_length, to_numpy
@@ -41,14 +41,24 @@ class Picked:
     @property
     def count(self) -> int | None:
         """Its length, if it has one."""
-        sized = isinstance(self.content, list | tuple) or getattr(self.content, "ndim", 0)
+        sized = isinstance(self.content, list | tuple) or getattr(self.content, "ndim", 0) > 0
         return len(self.content) if sized else None
+
+
+@dataclass(frozen=True)
+class BatchCopy:
+    """What was taken from a batch before the step."""
+
+    batch: Any
+    columns: Columns
+    inputs: Picked
+    labels: Picked
 
 
 def inputs_of(
     head: Head | None, picked: Picked, given: bool, label_fields: frozenset[Value], size: int
 ) -> Picked:
-    """Return the inputs that the user has picked, or the usual ones if the model reads them, or its largest."""
+    """Return the user's choice, or the usual inputs if the model reads them, or the largest it reads."""
     read = head.scores.value.fields - label_fields if head else frozenset()
     is_list = isinstance(picked.content, list) and len(picked.content) == size
     if is_list and isinstance(picked.content[0], Tensor):  # images of several sizes, or several inputs
@@ -96,8 +106,9 @@ def labels_of(value: Value | None, picked: Picked, reader: BatchReader, count: i
         origin = batch_rows(value)
         if origin is None and any(len(one.sides) > 1 and one.shape[0] != count for one in value.fields):
             raise ValueError(
-                f"The step judges {count} labels of a batch of {next(iter(value.fields)).shape[0]}: a class for "
-                "each pixel or token, and not for each sample. Segmentation and tagging are not supported."
+                f"The step judges {count} labels of a batch of {next(iter(value.fields)).shape[0]}: a class "
+                "for each pixel or token, and not for each sample. Segmentation and tagging are not "
+                "supported."
             )
         size = picked.count or count if origin is None else origin[1]
         rows = origin[0].numpy() if origin is not None else np.arange(count) if size == count else None

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from lightning_xai.engine.samples import Batch, Reservoir, Sample
-from lightning_xai.records.columns import as_column, positions_in
+from lightning_xai.records.columns import as_ids, positions_in
 from lightning_xai.records.names import check_count
 
 
@@ -22,7 +22,7 @@ class Probes:
     @staticmethod
     def of(probes: Any) -> "Probes":
         """Read `Recorder(probes=...)`: a count, or ids."""
-        ids = as_column(probes, "`probes`") if np.ndim(probes) else None
+        ids = as_ids(probes, "`probes`") if np.ndim(probes) else None
         check_count("probes", count := probes if ids is None else len(ids))
         return Probes(count, ids)
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lightning_xai.maskers.regions import region_mask
 from lightning_xai.model.inputs import kind_of, map_shape, take
-from lightning_xai.records.columns import as_column, check_length, to_numpy
+from lightning_xai.records.columns import as_column, as_ids, check_length, to_numpy
 from lightning_xai.records.ledger import CORE_COLUMNS
 from lightning_xai.records.names import suggest
 from lightning_xai.tasks.classification.labels import as_classes
@@ -195,7 +195,7 @@ class BatchReader:
         def column(selector: Selector | None, argument: str, name: str) -> pa.Array | None:
             return None if selector is None else as_column(pick(batch, selector, argument), name)
 
-        ids = column(self.ids, "ids", "`ids`")
+        ids = None if self.ids is None else as_ids(pick(batch, self.ids, "ids"), "`ids`")
         if ids is not None and ids.null_count:
             raise ValueError("`ids` must name every sample, but one is None or NaN.")
         regions = {

@@ -98,6 +98,17 @@ def without_mode(mode: TorchFunctionMode) -> Iterator[None]:
 
 
 @contextmanager
+def without_cudnn() -> Iterator[None]:
+    """Switch cuDNN off. `cudnn.flags` would also reset its other flags, and raises under `fp32_precision`."""
+    enabled = torch._C._get_cudnn_enabled()
+    torch._C._set_cudnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_cudnn_enabled(enabled)
+
+
+@contextmanager
 def without_reentrant_checkpoints() -> Iterator[None]:
     """Make `checkpoint(use_reentrant=True)` a plain call, because it does not allow `autograd.grad`."""
     module: Any = torch.utils.checkpoint

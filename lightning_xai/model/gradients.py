@@ -4,22 +4,31 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from lightning_xai.model.compat import without_cudnn, without_reentrant_checkpoints
 from lightning_xai.model.inputs import widen
 from lightning_xai.model.isolation import hooked
 from lightning_xai.model.predictor import Predictor
 
+_CASTS = (Tensor.long, Tensor.int, Tensor.to, Tensor.type)
+_LOOKUPS = (F.embedding, F.embedding_bag, F.one_hot)
 _RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 
 
 class _ThroughFrozenParts(TorchFunctionMode):
-    """Keeps the graph alive inside the model's own `no_grad` blocks, and optionally past `detach()`."""
+    """Keeps the graph alive inside the model's own `no_grad` and `inference_mode` blocks.
+
+    Optionally it does so past `detach()` too. And it refuses a model that looks part of its input up in a
+    table, where the gradient would say that this part does not matter.
+    """
 
     def __init__(self, past_detach: bool) -> None:
         super().__init__()
         self._past_detach = past_detach
+        self._codes: dict[int, Tensor] = {}  # integers that were made of values in the graph, by their `id`
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -27,8 +36,24 @@ class _ThroughFrozenParts(TorchFunctionMode):
         kwargs = kwargs or {}
         if self._past_detach and func in (Tensor.detach, torch.detach) and _in_graph(args):
             func = Tensor.clone
+        if func in _LOOKUPS and id(args[0]) in self._codes:
+            raise ValueError(
+                "The model casts part of its float input to integers and looks them up in an embedding, so "
+                "that part has no gradient. Use occlusion or LIME with a TabularMasker, or pass the codes "
+                "as a field of their own."
+            )
+        result = self._differentiably(func, args, kwargs)
+        whole = isinstance(result, Tensor) and not result.is_floating_point()
+        if whole and ((func in _CASTS and _in_graph(args[0])) or any(id(one) in self._codes for one in args)):
+            self._codes[id(result)] = result
+        return result
+
+    def _differentiably(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if torch.is_inference_mode_enabled():
+            with torch.inference_mode(False), torch.no_grad():
+                return self._differentiably(func, args, kwargs)
         if func in _RECURRENT:  # cuDNN refuses to differentiate these in eval mode
-            with torch.backends.cudnn.flags(enabled=False), torch.enable_grad():
+            with without_cudnn(), torch.enable_grad():
                 return func(*args, **kwargs)
         if torch.is_grad_enabled() or func is Tensor.numpy or not _in_graph([*args, *kwargs.values()]):
             return func(*args, **kwargs)
@@ -58,7 +83,7 @@ def differentiate(
     gradients: Sequence[Tensor | None] = ()
     for past_detach in (False, True):
         with torch.enable_grad():
-            with _ThroughFrozenParts(past_detach):
+            with without_reentrant_checkpoints(), _ThroughFrozenParts(past_detach):
                 scores, sources = forward()
             gradients = [None] * len(sources)
             if scores.requires_grad and sources:
@@ -84,7 +109,7 @@ def input_gradient(
     if gradient is None:
         raise ValueError(
             "The model's output has no gradient by its inputs. It leaves torch on the way (through NumPy, "
-            "`.data`, an integer cast or inference mode). Pass a differentiable function "
+            "`.data` or an integer cast). Pass a differentiable function "
             "(in a Trainer: Recorder(forward=...)), or use occlusion, which needs no gradient."
         )
     return logits.detach(), gradient

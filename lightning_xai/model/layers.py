@@ -1,42 +1,20 @@
 """Finding a model's feature maps, and reading their activations and gradients."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lightning_xai.model.compat import uncompiled_name
 from lightning_xai.model.gradients import differentiate
-from lightning_xai.model.inputs import widen
 from lightning_xai.model.isolation import hooked
 from lightning_xai.model.predictor import Predictor
+from lightning_xai.model.sites import Site, Survey, first_tensor
 from lightning_xai.records.names import suggest
 
 Layer = str | nn.Module
-_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
-_POOLS = ("MaxPool", "AvgPool", "LPPool")
-_MOST_PREFIX_TOKENS, _LIKELY_SITES = 16, 2
-
-
-@dataclass(frozen=True)
-class Site:
-    """Where a feature map appears: one use of one module, and how its output is laid out."""
-
-    name: str
-    module: nn.Module
-    use: int
-    layout: Literal["channels_first", "channels_last", "tokens"]
-    grid: tuple[int, ...]
-
-    def as_map(self, values: Tensor) -> Tensor:
-        """Return the module's output, or its gradient, as (N, channels, *grid)."""
-        if self.layout == "tokens":
-            values = values[:, -math.prod(self.grid) :].unflatten(1, self.grid)
-        return widen(values if self.layout == "channels_first" else values.movedim(-1, 1))
+_LIKELY_SITES = 2
 
 
 def _named_layers(model: Predictor) -> dict[str, nn.Module]:
@@ -62,60 +40,6 @@ def _resolve(layer: Layer, layers: Mapping[str, nn.Module]) -> str:
     raise ValueError(f"`layer` must name a submodule of the model, got {layer!r}. {suggest(layer, layers)}")
 
 
-def _first_tensor(output: Any) -> Tensor | None:
-    first = output[0] if type(output) in (tuple, list) and output else output
-    return first if isinstance(first, Tensor) and first.is_floating_point() else None
-
-
-def _with_halvings(grid: tuple[int, ...]) -> list[tuple[int, ...]]:
-    """Return a grid and those that patch merging makes of it."""
-    grids = [grid]
-    while max(grid) > 1:
-        grids.append(tuple(size // 2 for size in grid))
-        grid = tuple((size + 1) // 2 for size in grid)
-        grids.append(grid)
-    return grids
-
-
-def _layout(shape: tuple[int, ...], grids: Sequence[tuple[int, ...]]) -> tuple[Any, tuple[int, ...]] | None:
-    """Read an output's shape (without the batch axis) against the grids seen so far, the latest first."""
-    for grid in grids:
-        if shape[1:] == grid:
-            return "channels_first", grid
-        if len(grid) > 1 and shape[:-1] == grid:
-            return "channels_last", grid
-    if len(shape) == 2:
-        fitting = [g for g in grids if len(g) > 1 and 0 <= shape[0] - math.prod(g) <= _MOST_PREFIX_TOKENS]
-        if fitting:
-            return "tokens", max(fitting, key=math.prod)
-    return None
-
-
-def _trace(model: Predictor, layers: Mapping[str, nn.Module], inputs: Tensor) -> list[Site]:
-    """Run one sample, and list every output that is a feature map, in the order of finishing."""
-    sites: list[Site] = []
-    uses = dict.fromkeys(layers, 0)
-    grids = _with_halvings(tuple(inputs.shape[2:] if inputs.ndim >= 4 else inputs.shape[1:]))
-    convolved = False
-
-    def note(name: str, module: nn.Module, args: Any, output: Any) -> None:
-        nonlocal grids, convolved
-        uses[name] += 1
-        values = _first_tensor(output)
-        if values is None or values.ndim < 3 or len(values) != 1:
-            return
-        shape = tuple(values.shape[1:])
-        pools = any(kind in type(module).__name__ for kind in _POOLS)
-        if isinstance(module, (*_CONVOLUTIONS, nn.Upsample)) or (pools and convolved):
-            grids, convolved = list(dict.fromkeys(_with_halvings(shape[1:]) + grids)), True
-        if (found := _layout(shape, grids)) and math.prod(found[1]) > 1:
-            sites.append(Site(name, module, uses[name] - 1, *found))
-
-    with hooked({module: partial(note, name) for name, module in layers.items()}):
-        model.rows(slice(1))(inputs[:1].clone())
-    return sites
-
-
 def find_sites(model: Predictor, inputs: Tensor, layer: Layer | Sequence[Layer] | None) -> list[Site]:
     """Return the sites of the named layers, or else the last feature map on which the output depends."""
     if (
@@ -128,7 +52,12 @@ def find_sites(model: Predictor, inputs: Tensor, layer: Layer | Sequence[Layer] 
 
 def _find_sites(model: Predictor, inputs: Tensor, layer: Layer | Sequence[Layer] | None) -> list[Site]:
     layers = _named_layers(model)
-    sites = _trace(model, layers, inputs)
+    survey = Survey(model, layers, inputs)
+    if not (sites := survey.sites) and survey.obstacle:
+        raise ValueError(
+            f"Grad-CAM cannot lay this model's feature maps over its input, because {survey.obstacle}. "
+            "Use saliency or occlusion, or pass the part of the model that takes the image as it is."
+        )
     if layer is None:
         return [_last_feature_map(model, inputs, sites)]
     wanted = [layer] if isinstance(layer, str | nn.Module) else list(layer)
@@ -142,7 +71,22 @@ def _find_sites(model: Predictor, inputs: Tensor, layer: Layer | Sequence[Layer]
                 f"`layer` {name!r} gave no feature map: it did not run, or its output has no positions. "
                 f"The last layers that give one are {list(last_use)[-4:]}."
             )
+        dead = last_use[name].layout == "tokens" and not _is_live(model, inputs, last_use[name])
+        if dead and _is_live(model, inputs, working := _last_feature_map(model, inputs, sites)):
+            raise ValueError(
+                f"The output does not depend on the patches at `layer` {name!r}, so its map would be empty: "
+                f"no attention follows it. The last layer that works is {working.name!r}."
+            )
     return [last_use[name] for name in dict.fromkeys(names)]
+
+
+def _is_live(model: Predictor, inputs: Tensor, site: Site) -> bool:
+    _, ((_, gradient),) = read_sites(model.rows(slice(1)), inputs[:1], [site], _any_score)
+    return gradient is not None and bool(gradient.any())
+
+
+def _any_score(outputs: Tensor) -> Tensor:
+    return outputs.amax(1)  # not the first, which a step may have masked
 
 
 def _last_feature_map(model: Predictor, inputs: Tensor, sites: Sequence[Site]) -> Site:
@@ -154,7 +98,7 @@ def _last_feature_map(model: Predictor, inputs: Tensor, sites: Sequence[Site]) -
     candidates = [site for site in sites if suits(site)] or sites
     one = model.rows(slice(1))
     for some in (candidates[-_LIKELY_SITES:], candidates):  # the last few need only a short backward pass
-        _, read = read_sites(one, inputs[:1], some, lambda logits: logits[:, 0], every_site=False)
+        _, read = read_sites(one, inputs[:1], some, _any_score, every_site=False)
         connected = [(site, g) for site, (_, g) in zip(some, read, strict=True) if g is not None]
         if any(bool(gradient.any()) for _, gradient in connected):
             break
@@ -183,7 +127,7 @@ def read_sites(
 
     def keep(module: nn.Module, args: Any, output: Any) -> Any:
         uses[module] = uses.get(module, -1) + 1
-        values = _first_tensor(output)
+        values = first_tensor(output)
         if (module, uses[module]) not in wanted or values is None:
             return None
         kept[module, uses[module]] = values if values.requires_grad else values.detach().requires_grad_()

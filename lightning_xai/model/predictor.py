@@ -121,6 +121,8 @@ class Predictor:
 
     def output(self, inputs: Any) -> Any:
         """Return what the model returns for `inputs`, which it may overwrite."""
+        if hasattr(inputs, "iloc") and self.call is self.module and self.weight is not None:
+            inputs = as_tensor(inputs)
         if self.layout is not None:
             inputs = self.layout.for_model(inputs)
         if isinstance(inputs, Tensor) and (weight := self.weight) is not None:

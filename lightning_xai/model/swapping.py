@@ -34,7 +34,7 @@ def with_weights(model: P, weights: Mapping[str, Tensor]) -> P:
     )
 
 
-def with_module(model: P, module: nn.Module) -> P:
+def with_module(model: P, module: Any) -> P:
     """Return the function of a followed step for another module of the same class."""
     assert isinstance(model.call, partial)
     return replace(model, call=partial(model.call.func, module), module=module, _observing=[])

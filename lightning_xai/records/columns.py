@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from datetime import timedelta
 from typing import Any
 
 import numpy as np
@@ -37,7 +38,7 @@ def as_column(values: Any, name: str) -> pa.Array:
         column = column.cast(pa.float32()) if column.type == pa.float16() else column
         column = pc.add(column, pa.scalar(0.0, column.type))  # -0.0 and 0.0 are one value
         return pc.if_else(pc.is_nan(column), None, column)
-    if is_numeric(column) or pa.types.is_boolean(column.type) or pa.types.is_null(column.type):
+    if is_ordered(column) or pa.types.is_boolean(column.type) or pa.types.is_null(column.type):
         return column
     return column.cast(pa.string())
 
@@ -53,9 +54,46 @@ def _convert(values: Any) -> pa.Array:
         return pa.array([None if value is None or value != value else str(value) for value in plain])
 
 
+def as_ids(values: Any, name: str) -> pa.Array:
+    """Return ids as a column. Dates name a sample as their text."""
+    column = as_column(values, name)
+    return pa.array(as_texts(column), pa.string()) if pa.types.is_temporal(column.type) else column
+
+
 def is_numeric(column: pa.Array) -> bool:
     """Tell whether the column holds integers or floats."""
     return bool(pa.types.is_integer(column.type) or pa.types.is_floating(column.type))
+
+
+def is_ordered(column: pa.Array) -> bool:
+    """Tell whether the column holds numbers, dates, times or durations."""
+    return is_numeric(column) or bool(pa.types.is_temporal(column.type))
+
+
+def as_numbers(column: pa.Array) -> np.ndarray:
+    """Return an ordered column as floats, with NaN for null. Dates, times and durations count seconds."""
+    if pa.types.is_temporal(column.type):
+        return np.asarray(_ticks(column).cast(pa.float64(), safe=False)) * _seconds_per_tick(column.type)
+    return np.asarray(column if pa.types.is_floating(column.type) else column.cast(pa.float64(), safe=False))
+
+
+def _ticks(column: pa.Array) -> pa.Array:
+    return column.view(pa.int32() if column.type.bit_width == 32 else pa.int64())
+
+
+def _seconds_per_tick(kind: pa.DataType) -> float:
+    unit = getattr(kind, "unit", "day" if kind == pa.date32() else "ms")
+    return {"day": 86400.0, "s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}[unit]
+
+
+def value_text(number: np.floating, kind: pa.DataType | None) -> str:
+    """Return the shortest text that reads back as a number that `as_numbers` gave for a column of a type."""
+    if kind is None or not pa.types.is_temporal(kind):
+        return np.format_float_positional(number, trim="-")
+    if pa.types.is_duration(kind) or pa.types.is_time(kind):
+        return str(timedelta(seconds=float(number)))
+    moment = pa.scalar(round(float(number) * 1e6), pa.timestamp("us", getattr(kind, "tz", None))).as_py()
+    return str(moment).removesuffix(" 00:00:00")
 
 
 def concatenate(chunks: Sequence[pa.Array]) -> pa.Array:
@@ -64,6 +102,8 @@ def concatenate(chunks: Sequence[pa.Array]) -> pa.Array:
     types = {chunk.type for chunk in typed}
     if len(types) <= 1:
         common = types.pop() if types else chunks[0].type
+    elif all(pa.types.is_timestamp(kind) for kind in types):
+        common = pa.timestamp("us", next(iter(types)).tz)
     elif all(map(is_numeric, typed)):
         common = pa.float64() if any(map(pa.types.is_floating, types)) else pa.int64()
     else:
@@ -75,6 +115,10 @@ def as_texts(column: pa.Array) -> list[str | None]:
     """Return each value as the text that names it: 2.0 is "2", and null is None."""
     if pa.types.is_boolean(column.type):
         return [None if value is None else str(value) for value in column.to_pylist()]
+    if pa.types.is_temporal(column.type):
+        return [
+            None if np.isnan(number) else value_text(number, column.type) for number in as_numbers(column)
+        ]
     return list(column.cast(pa.string()).to_pylist())
 
 

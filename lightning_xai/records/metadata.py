@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from lightning_xai.records.columns import as_column, as_texts, id_keys, repeated
+from lightning_xai.records.columns import as_column, as_ids, as_texts, id_keys, repeated
 from lightning_xai.records.ledger import CORE_COLUMNS
 from lightning_xai.records.names import suggest
 
@@ -37,7 +37,7 @@ class Metadata:
                 f"`metadata` has no column {key!r} with the samples' ids. {suggest(key, columns)} "
                 "Name it with `metadata_id`."
             )
-        self._ids = columns.pop(key)
+        self._ids = as_ids(columns.pop(key), "`metadata_id`")
         if self._ids.null_count:
             raise ValueError(f"`metadata` has a row whose {key!r} is empty. Give it its id, or remove it.")
         self._columns = {name: values for name, values in columns.items() if name not in CORE_COLUMNS[:-1]}

@@ -1,7 +1,6 @@
 """Cutting numbers into bins (low, high] whose edges read well."""
 
 from collections.abc import Sequence
-from itertools import pairwise
 
 import numpy as np
 
@@ -24,18 +23,19 @@ def bin_edges(name: str, numbers: np.ndarray, bins: Bins) -> np.ndarray:
 def _rounds_safely(cuts: np.ndarray, digits: int, known: np.ndarray) -> bool:
     """Tell whether short edges, which read well in a name, move at most 1% of the samples to another bin."""
     short = np.array([f"{cut:.{digits}g}" for cut in cuts], dtype=known.dtype)
+    return _moves_few(cuts, short, known)
+
+
+def _moves_few(cuts: np.ndarray, short: np.ndarray, known: np.ndarray) -> bool:
     return all(
         np.count_nonzero((known <= a) != (known <= b)) <= len(known) / 100
         for a, b in zip(cuts, short, strict=True)
     )
 
 
-def bin_names(edges: np.ndarray) -> list[str]:
-    """Return a name such as `(18, 40]` for each bin."""
-    texts = ["-inf", *map(edge_text, edges), "inf"]
-    return [f"({low}, {high}]" for low, high in pairwise(texts)]
-
-
-def edge_text(edge: np.floating) -> str:
-    """Return the shortest text that reads back as exactly this edge."""
-    return np.format_float_positional(edge, trim="-")
+def time_edges(seconds: np.ndarray, count: int) -> np.ndarray:
+    """Return the inner edges of quantile bins of times: whole days, hours or minutes where that will do."""
+    known = seconds[np.isfinite(seconds)]
+    cuts = np.quantile(known, np.arange(1, count) / count) if len(known) else known
+    rounded = (np.floor(cuts / unit) * unit for unit in (86400, 3600, 60, 1, 1e-3))
+    return np.unique(next((short for short in rounded if _moves_few(cuts, short, known)), cuts))

@@ -25,6 +25,8 @@ from kit import (
 from torch.utils.data import DataLoader, TensorDataset
 
 import lightning_xai as xai
+from lightning_xai.dashboard.library import Library
+from lightning_xai.dashboard.views import Views
 
 each_callback = pytest.mark.parametrize("kind", OBSERVERS, ids=lambda kind: kind.__name__)
 
@@ -151,3 +153,32 @@ def test_two_callbacks_of_one_kind_need_two_names():
         fit(xai.Saliency(), xai.Saliency())
     with pytest.raises(ValueError, match="Set `name=`"):
         fit(xai.Saliency(), xai.GradCAM(name="saliency"))
+
+
+@pytest.mark.parametrize("name", ["a", "z"])
+def test_any_callback_can_slice_by_a_column_that_another_derives(name):
+    stored = passes(fit(xai.SliceMetrics("suspects/times_wrong", name=name), xai.SuspectLabels()))[-1]
+    assert stored.scalars[f"{name}/val/suspects%2Ftimes_wrong=0/accuracy"] == 1
+
+
+def test_no_callback_can_change_the_ledger():
+    class Meddling(xai.Calibration):
+        def report(self, current):
+            current.ledger = current.ledger[:1]
+
+    with pytest.raises(AttributeError, match="ledger"):
+        evaluate(network(), loader(), Meddling())
+
+
+def test_readers_take_a_subclass_for_what_it_extends(capsys):
+    def answers(*kinds):
+        folder = fit(*(kind() for kind in kinds), xai.Findings()).log_dir
+        views = Views(Library.under(folder))
+        return (
+            views.paired(".", 2, ".", 1)["slices"],
+            views.probes(".", 2, "occlusion"),
+            capsys.readouterr().out.split("\n")[0],
+        )
+
+    kinds = xai.Recorder, xai.SliceMetrics, xai.Occlusion
+    assert answers(*(type("Mine", (kind,), {}) for kind in kinds)) == answers(*kinds)

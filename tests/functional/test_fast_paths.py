@@ -188,3 +188,38 @@ def test_grad_cam_of_every_sample_from_validations_own_forward(make, first, save
     assert column(report.ledgers["val"], "grad_cam/region/top") == pytest.approx(
         expected.numpy(), abs=1e-4, nan_ok=True
     )
+
+
+class Rounding(nn.Module):
+    """Gives other logits under a fast path, as a model does that looks at more than the values."""
+
+    def __init__(self, differs):
+        super().__init__()
+        self.body = with_statistics(
+            nn.Sequential(*network()[:3], nn.Conv2d(6, 6, 3), nn.ReLU(), nn.Conv2d(6, 3, 3))
+        )
+        self.differs = differs
+
+    def forward(self, x):
+        features = self.body(x)
+        return features.mean((2, 3)) + self.differs(features)
+
+
+def test_folded_weights_that_change_the_logits_are_not_used(monkeypatch):
+    monkeypatch.setattr(tuning, "LEAST_VALUES", 0)
+    net, pixels = Rounding(lambda features: not features.is_contiguous()), images(4)[0]
+    torch.testing.assert_close(F.saliency(net, pixels).logits, net(pixels))
+
+
+@pytest.mark.parametrize("honest", [True, False])
+def test_patches_are_used_unless_they_change_the_logits(honest, monkeypatch):
+    patched, clock = [], iter(range(10**6))
+    net = Rounding(lambda features: patched.append(type(features) is Patched) or (patched[-1] and not honest))
+    monkeypatch.setattr(incremental.time, "perf_counter", lambda: next(clock) ** 3)  # patches are timed first
+    pixels = torch.rand(1, 3, 96, 96)
+    found = F.occlusion(net, pixels, window=12, stride=12, batch_size=8).values
+    assert patched[-1] == honest
+    monkeypatch.setattr(incremental, "LEAST_WINDOWS", np.inf)
+    torch.testing.assert_close(
+        found, F.occlusion(net, pixels, window=12, stride=12).values, atol=1e-5, rtol=0
+    )

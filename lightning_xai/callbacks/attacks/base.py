@@ -17,7 +17,7 @@ from lightning_xai.callbacks.recorder import recorder_of
 from lightning_xai.engine.passes import Pass
 from lightning_xai.engine.samples import Batch, Sample
 from lightning_xai.functional.attacks.audit import smallest_epsilon
-from lightning_xai.functional.attacks.base import DEFAULT_EPSILONS, Attack, Norm, check_epsilons
+from lightning_xai.functional.attacks.base import Attack, Norm, check_epsilons
 from lightning_xai.functional.slices.metrics import slice_table
 from lightning_xai.model.pixels import PixelSpace
 from lightning_xai.records import ledger
@@ -62,7 +62,7 @@ class AttackCallback(Prober):
 
     def __init__(
         self,
-        epsilons: float | Sequence[float] = DEFAULT_EPSILONS,
+        epsilons: float | Sequence[float] | None = None,
         *,
         by: SliceBy | None = None,
         examples: int = 4,
@@ -73,16 +73,21 @@ class AttackCallback(Prober):
     ) -> None:
         super().__init__("probes", every_n_epochs, name)
         check_count("examples", examples, 0)
-        self.epsilons = sorted(set(check_epsilons(epsilons, PixelSpace.of(None, None))))
-        if len(set(map(_key, self.epsilons))) < len(self.epsilons):
-            raise ValueError(f"`epsilons` must differ within their first four digits, got {self.epsilons}.")
+        self._given = epsilons
+        self.epsilons = self._budgets(PixelSpace.of(None, None))
         self.examples, self.audit_queries, self.batch_size = examples, audit_queries, batch_size
         self.uses_probes = audit_queries is not None
         self._slicer = None if by is None else Slicer(by)
 
+    def _budgets(self, space: PixelSpace) -> list[float]:
+        budgets = sorted(set(check_epsilons(self._given, space, self.norm)))
+        if len(set(map(_key, budgets))) < len(budgets):
+            raise ValueError(f"`epsilons` must differ within their first four digits, got {budgets}.")
+        return budgets
+
     def check(self, trainer: Trainer) -> None:
         if recorder := recorder_of(trainer):
-            check_epsilons(self.epsilons, recorder.settings.space, self.norm)
+            self.epsilons = self._budgets(recorder.settings.space)
 
     def wanted_attributes(self) -> Iterable[str]:
         return self._slicer.attributes() if self._slicer else ()

@@ -15,7 +15,8 @@ class FGSM(AttackCallback):
     Costs a forward and a backward pass per sample, and a forward per epsilon.
 
     Args:
-        epsilons: L-infinity budgets in pixel units, given the Recorder's `normalize` and `bounds`.
+        epsilons: L-infinity budgets in pixel units, given the Recorder's `normalize` and `bounds`. By default
+            1, 2, 4 and 8 of 255 parts of `bounds`.
         by: Slices, as in `SliceMetrics`. By default that callback's, or else the classes.
         examples: How many adversarial inputs to store exactly, per epsilon.
         audit_queries: As in `functional.fgsm`. None switches the audit and the probes' smallest epsilons off.

@@ -7,7 +7,7 @@ from lightning_xai.callbacks.attacks.base import AttackCallback
 from lightning_xai.callbacks.performance.slicer import SliceBy
 from lightning_xai.engine.passes import Pass
 from lightning_xai.engine.samples import Batch
-from lightning_xai.functional.attacks.base import DEFAULT_EPSILONS, Attack, Norm
+from lightning_xai.functional.attacks.base import Attack, Norm
 from lightning_xai.functional.attacks.pgd import check_options, pgd
 
 
@@ -33,7 +33,7 @@ class PGD(AttackCallback):
 
     def __init__(
         self,
-        epsilons: float | Sequence[float] = DEFAULT_EPSILONS,
+        epsilons: float | Sequence[float] | None = None,
         *,
         steps: int = 10,
         step_size: float | None = None,

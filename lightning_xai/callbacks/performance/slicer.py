@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import date
 from typing import Any
 
 import numpy as np
@@ -51,7 +52,8 @@ class _Cut:
     how: Callable[[Rows], Any] | int | Sequence[float] | None = None
 
     def __post_init__(self) -> None:
-        if self.how is not None and not callable(self.how):
+        dates = isinstance(self.how, Sequence) and any(isinstance(edge, str | date) for edge in self.how)
+        if self.how is not None and not callable(self.how) and not dates:
             bin_edges(self.name, np.zeros(1), self.how)
 
     def apply(self, current: Pass) -> Partition:

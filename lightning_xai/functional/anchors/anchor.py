@@ -197,7 +197,7 @@ def _anchor(
     queries: int,
 ) -> Anchor:
     about = tuple(np.unique(rules.part[tested.rule]).tolist())
-    name = f"class {prediction}" if class_names is None else str(class_names[prediction])
+    name = f"class {prediction}" if class_names is None else str(list(class_names)[prediction])
     return Anchor(
         outcome="no anchor found"
         if tested.lower_bound < threshold

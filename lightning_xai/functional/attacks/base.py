@@ -20,7 +20,7 @@ from lightning_xai.records.columns import to_numpy
 from lightning_xai.tasks.base import TaskModel
 
 Norm = Literal["inf", "l2"]
-DEFAULT_EPSILONS = (1 / 255, 2 / 255, 4 / 255, 8 / 255)
+_USUAL_LEVELS = (1, 2, 4, 8)  # of 255
 
 
 @dataclass(frozen=True)
@@ -70,9 +70,12 @@ class Attack:
 
 
 def check_epsilons(
-    epsilons: float | Sequence[float], space: PixelSpace, norm: Norm = "inf"
+    epsilons: float | Sequence[float] | None, space: PixelSpace, norm: Norm = "inf"
 ) -> tuple[float, ...]:
     """Return the budgets as floats, having checked that they are in pixel units."""
+    if epsilons is None:
+        span = space.high - space.low
+        return tuple(level * (span if math.isfinite(span) else 1) / 255 for level in _USUAL_LEVELS)
     array = to_numpy(epsilons).reshape(-1)
     if array.dtype.kind not in "iuf" or not len(array) or not all(0 <= e < math.inf for e in array):
         raise ValueError(f"`epsilons` must be numbers of at least 0, such as [0.01, 0.03]; got {epsilons!r}.")

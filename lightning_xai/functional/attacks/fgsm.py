@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_xai.functional.attacks.audit import auditor
-from lightning_xai.functional.attacks.base import DEFAULT_EPSILONS, Attack, AttackedBatch, check_epsilons
+from lightning_xai.functional.attacks.base import Attack, AttackedBatch, check_epsilons
 from lightning_xai.functional.explanation import Classes
 from lightning_xai.model.pixels import Bounds, Normalize, PixelSpace
 from lightning_xai.model.predictor import Model
@@ -19,7 +19,7 @@ def fgsm(
     model: Model,
     inputs: Tensor | np.ndarray,
     labels: Classes,
-    epsilons: float | Sequence[float] = DEFAULT_EPSILONS,
+    epsilons: float | Sequence[float] | None = None,
     *,
     bounds: Bounds | None = (0.0, 1.0),
     normalize: Normalize | None = None,
@@ -36,7 +36,7 @@ def fgsm(
         model: A module or differentiable function that returns logits or probabilities.
         inputs: A batch as the model reads it.
         labels: The true classes.
-        epsilons: L-infinity budgets, in pixel units.
+        epsilons: L-infinity budgets, in pixel units. By default 1, 2, 4 and 8 of 255 parts of `bounds`.
         bounds: The valid range of a pixel, or None.
         normalize: The (mean, std) with which pixels became `inputs`.
         audit_queries: Also check the gradient of each sample that holds, at one more forward pass. Where it

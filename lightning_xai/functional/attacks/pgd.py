@@ -7,13 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_xai.functional.attacks.audit import auditor
-from lightning_xai.functional.attacks.base import (
-    DEFAULT_EPSILONS,
-    Attack,
-    AttackedBatch,
-    Norm,
-    check_epsilons,
-)
+from lightning_xai.functional.attacks.base import Attack, AttackedBatch, Norm, check_epsilons
 from lightning_xai.functional.explanation import Classes
 from lightning_xai.model.pixels import Bounds, Normalize, PixelSpace
 from lightning_xai.model.predictor import Model
@@ -36,7 +30,7 @@ def pgd(
     model: Model,
     inputs: Tensor | np.ndarray,
     labels: Classes,
-    epsilons: float | Sequence[float] = DEFAULT_EPSILONS,
+    epsilons: float | Sequence[float] | None = None,
     *,
     steps: int = 10,
     step_size: float | None = None,
@@ -59,7 +53,7 @@ def pgd(
         model: As in `fgsm`.
         inputs: As in `fgsm`.
         labels: As in `fgsm`.
-        epsilons: Budgets, in pixel units.
+        epsilons: Budgets, in pixel units. By default those of `fgsm`.
         steps: Steps per start.
         step_size: In pixel units. By default 2.5 x epsilon / steps.
         norm: `"inf"` bounds each pixel's change, and `"l2"` the Euclidean length of the whole change.

@@ -6,9 +6,16 @@ from typing import Any
 import numpy as np
 from scipy.special import xlogy
 
-from lightning_xai.records.columns import as_column, as_texts, encode, is_numeric
+from lightning_xai.records.binning import column_edges
+from lightning_xai.records.columns import (
+    as_column,
+    as_numbers,
+    as_texts,
+    encode,
+    is_ordered,
+    value_text,
+)
 from lightning_xai.records.names import MISSING
-from lightning_xai.stats.bins import bin_edges, edge_text
 
 _QUANTILES, _EDGE_ROWS = 20, 20_000
 _MOST_CATEGORIES, _MOST_WHOLE_CATEGORIES = 5000, 20
@@ -25,10 +32,10 @@ class Attribute:
 
     @staticmethod
     def of(name: str, values: Any) -> "Attribute":
-        """Read categories as equalities, and numbers as one-sided ranges at their twentieths."""
+        """Read categories as equalities, and numbers and dates as one-sided ranges at their twentieths."""
         column = as_column(values, f"Attribute {name!r}")
         head = column[:: len(column) // _EDGE_ROWS + 1] if len(column) > _EDGE_ROWS else column
-        known = np.asarray(head.drop_null()) if is_numeric(column) else np.zeros(0)
+        known = as_numbers(head.drop_null()) if is_ordered(column) else np.zeros(0)
         if not len(known) or (len(np.unique(known)) <= _MOST_WHOLE_CATEGORIES and not (known % 1).any()):
             codes, distinct = encode(column)
             frequent = np.argsort(-np.bincount(codes), kind="stable")[:_MOST_CATEGORIES]
@@ -38,11 +45,10 @@ class Attribute:
             return Attribute(
                 places[codes].astype(np.int16), {(n, n): f"{name}={text}" for n, text in enumerate(texts)}
             )
-        kind = known.dtype if known.dtype.kind == "f" else float
-        edges, numbers = bin_edges(name, known.astype(kind), _QUANTILES), np.asarray(column, kind)
+        edges, numbers = column_edges(name, head.drop_null(), _QUANTILES), as_numbers(column)
         codes = np.where(np.isnan(numbers), len(edges) + 1, np.searchsorted(edges, numbers))
         spans = {(len(edges) + 1,) * 2: f"{name}={MISSING}"}
-        for index, edge in enumerate(map(edge_text, edges)):
+        for index, edge in enumerate(value_text(edge, column.type) for edge in edges):
             spans |= {(0, index): f"{name} <= {edge}", (index + 1, len(edges)): f"{name} > {edge}"}
         return Attribute(codes.astype(np.int16), {(span[0], span[1]): text for span, text in spans.items()})
 

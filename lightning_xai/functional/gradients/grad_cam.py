@@ -10,8 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_xai.functional.explanation import Classes, Explanation, explain_in_batches
-from lightning_xai.model.layers import Layer, Site, find_sites, read_sites
+from lightning_xai.model.layers import Layer, find_sites, read_sites
 from lightning_xai.model.predictor import Model
+from lightning_xai.model.sites import Site
 from lightning_xai.model.speedups.tuning import tuned
 from lightning_xai.records.names import check_choice
 from lightning_xai.tasks.base import TaskModel

@@ -164,7 +164,7 @@ def _collect(
         logits=batch.logits,
         weights=weights,
         parts=batch.parts,
-        class_names=class_names,
+        class_names=None if class_names is None else list(class_names),
         errors=batch.stack([fit.errors for fit in fits]),
         intercept=weights.new_tensor([fit.intercept for fit in fits]),
         fit=weights.new_tensor([fit.r2 for fit in fits]),

@@ -9,7 +9,7 @@ import torch
 from torchmetrics.functional.classification import binary_calibration_error
 
 from lightning_xai.functional.slices.metrics import DEFAULT_MIN_COUNT, slice_table
-from lightning_xai.functional.slices.partitions import By, partitions
+from lightning_xai.functional.slices.partitions import By, by_name, partitions
 from lightning_xai.records.columns import check_length, group_codes, to_numpy
 from lightning_xai.records.names import check_count
 from lightning_xai.records.pairing import as_flags
@@ -61,7 +61,7 @@ def calibration(
     if sure.ndim != 1 or ((sure < 0) | (sure > 1)).any():
         raise ValueError("`confidence` must be one probability per sample: that of the predicted class.")
     codes, tables = group_codes(groups, len(right)), []
-    for partition in partitions(by or {"all": np.ones(len(right), bool)}, len(right), bins):
+    for partition in partitions(by_name(by) or {"all": np.ones(len(right), bool)}, len(right), bins):
         accuracy = rates(right, partition.codes, len(partition.values), codes)
         table, members = (
             slice_table(partition, np.bincount(partition.codes), min_count, {"accuracy": accuracy}),

@@ -8,7 +8,14 @@ import pyarrow as pa
 
 from lightning_xai.functional.slices.class_figures import ClassFigures, class_figures
 from lightning_xai.functional.slices.custom_metrics import Metrics, metric_columns, name_metrics
-from lightning_xai.functional.slices.partitions import By, Partition, by_class, everything, partitions
+from lightning_xai.functional.slices.partitions import (
+    By,
+    Partition,
+    by_class,
+    by_name,
+    everything,
+    partitions,
+)
 from lightning_xai.records.columns import (
     as_column,
     as_texts,
@@ -75,7 +82,7 @@ def slice_metrics(
     check_count("min_count", min_count, 0)
     check_count("resamples", resamples, 0)
     predicted, true, names = _read_classes(predictions, labels, class_names)
-    codes = group_codes(groups, len(true))
+    codes, by = group_codes(groups, len(true)), by_name(by)
     named = name_metrics(metrics)
     scores = _read_probabilities(probabilities, predicted, len(names)) if named else np.empty(0)
     tables = []
@@ -149,6 +156,7 @@ def _read_classes(
     predictions: Any, labels: Any, class_names: Sequence[str] | None
 ) -> tuple[np.ndarray, np.ndarray, list[str]]:
     check_length("`predictions`", len(predictions), len(labels))
+    class_names = None if class_names is None else list(class_names)
     if not len(labels):
         raise ValueError("`labels` is empty: there are no samples to slice.")
     if any(isinstance(to_numpy(side).flat[0], str) for side in (predictions, labels)):
@@ -164,6 +172,15 @@ def _read_classes(
         return codes[: len(labels)], codes[len(labels) :], list(names if class_names is None else class_names)
     predicted, true = as_classes(predictions, "predictions").numpy(), as_classes(labels, "labels").numpy()
     count = max(int(predicted.max()), int(true.max()), 1) + 1
+    seen = np.flatnonzero(
+        np.bincount(true.clip(0), minlength=count) + np.bincount(predicted[predicted >= 0], minlength=count)
+    )
+    if class_names is None and len(seen) == 2 and seen[1] > 1 and true.min() >= 0:
+        raise ValueError(
+            f"`labels` and `predictions` have the two classes {seen[0]} and {seen[1]}, and nothing says "
+            f"which is the positive one, or whether there are others. Pass `labels == {seen[1]}` and "
+            "likewise for the predictions, or name every class from 0 on in `class_names`."
+        )
     names = list(map(str, range(count) if class_names is None else class_names))
     if true.min() < 0 or predicted.min() < NO_PREDICTION or count > len(names):
         raise ValueError(

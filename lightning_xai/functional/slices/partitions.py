@@ -8,9 +8,18 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from lightning_xai.records.columns import as_column, as_texts, check_length, encode, is_numeric, members
+from lightning_xai.records.binning import bin_names, column_edges
+from lightning_xai.records.columns import (
+    as_column,
+    as_numbers,
+    as_texts,
+    check_length,
+    encode,
+    is_ordered,
+    members,
+)
 from lightning_xai.records.names import MISSING, escape, suggest
-from lightning_xai.stats.bins import Bins, bin_edges, bin_names
+from lightning_xai.stats.bins import Bins
 
 MOST_SLICES = 10_000
 _MOST_FRACTIONS = 20  # a column with more distinct fractions than this is a measurement, not a category
@@ -92,19 +101,19 @@ def by_value(name: str, values: Any, bins: Bins | None = None) -> Partition:
     if bins is None:
         codes, distinct = encode(column)
         fractions = pa.types.is_floating(column.type) and (np.asarray(distinct.drop_null()) % 1 != 0).any()
-        if not (fractions and len(distinct) > _MOST_FRACTIONS):
+        measured = fractions or pa.types.is_temporal(column.type)
+        if not (measured and len(distinct) > _MOST_FRACTIONS):
             return Partition((name,), [(text,) for text in as_texts(distinct)], codes)
     return _by_bin(name, column, 4 if bins is None else bins)
 
 
 def _by_bin(name: str, column: pa.Array, bins: Bins) -> Partition:
     try:
-        numbers = np.asarray(column if is_numeric(column) else column.cast(pa.float64()))
+        column = column if is_ordered(column) else column.cast(pa.float64())
     except pa.ArrowException as error:
         raise ValueError(f"Attribute {name!r} must hold numbers to be binned. {error}") from error
-    numbers = numbers.astype(float) if numbers.dtype.kind != "f" else numbers
-    edges = bin_edges(name, numbers, bins)
-    names: list[str | None] = [*bin_names(edges), None]
+    numbers, edges = as_numbers(column), column_edges(name, column, bins)
+    names: list[str | None] = [*bin_names(edges, column.type), None]
     codes = np.where(np.isnan(numbers), len(edges) + 1, np.searchsorted(edges, numbers))
     codes, present = encode(pa.array(codes))
     return Partition((name,), [(names[index],) for index in present.to_pylist()], codes)
@@ -122,6 +131,15 @@ def cross(partitions: Sequence[Partition]) -> Partition:
 
 
 By = Mapping[Any, Any] | Sequence[Partition]
+
+
+def by_name(by: Any) -> By | None:
+    """Return `by` as a mapping, also where it is a table or a pandas Series. An empty one gives None."""
+    if isinstance(by, pa.Table):
+        by = dict(zip(by.column_names, by.columns, strict=True))
+    elif hasattr(by, "iloc"):
+        by = dict(by.items()) if by.ndim == 2 else {by.name or "slice": by}
+    return by or None
 
 
 def partitions(by: By, count: int, bins: Mapping[str, Bins] | None = None) -> list[Partition]:

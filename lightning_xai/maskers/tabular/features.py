@@ -1,4 +1,4 @@
-"""A feature of a table: a binned number, a category, or a group of one-hot columns."""
+"""A feature of a table: a binned number or date, a category, or a group of one-hot columns."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -8,9 +8,18 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from lightning_xai.records.columns import as_column, as_texts, encode, is_numeric, positions_in
+from lightning_xai.records.binning import column_edges
+from lightning_xai.records.columns import (
+    as_column,
+    as_numbers,
+    as_texts,
+    encode,
+    is_numeric,
+    positions_in,
+    value_text,
+)
 from lightning_xai.records.names import MISSING
-from lightning_xai.stats.bins import Bins, bin_edges, edge_text
+from lightning_xai.stats.bins import Bins
 
 
 def read_column(table: Any, index: int) -> pa.Array:
@@ -29,6 +38,7 @@ class Feature:
         edges: A number's inner bin edges, in the user's units.
         categories: Otherwise the values that the background has.
         labels: The user's names of categories, by the text of their value.
+        kind: The type of a binned feature's values, which may be dates.
     """
 
     name: str
@@ -37,6 +47,7 @@ class Feature:
     edges: np.ndarray | None = None
     categories: pa.Array | None = None
     labels: Mapping[str, str] | None = None
+    kind: pa.DataType | None = None
 
     def read(self, table: Any) -> pa.Array:
         """Return each row's value in the user's units; for one-hot columns, which of them is on."""
@@ -53,11 +64,11 @@ class Feature:
 
     def binned(self, background: Any, bins: Bins) -> "Feature":
         """Return it as a number with bins."""
-        numbers = _numbers(self.read(background))
-        edges, known = bin_edges(self.name, numbers, bins), numbers[np.isfinite(numbers)]
+        numbers = as_numbers(values := self.read(background))
+        edges, known = column_edges(self.name, values, bins), numbers[np.isfinite(numbers)]
         if isinstance(bins, int) and len(known) and known.min() < known.max() <= edges[0]:
             edges = known[known < known.max()].max(keepdims=True)  # nearly all rows have the largest value
-        return replace(self, edges=edges)
+        return replace(self, edges=edges, kind=values.type)
 
     def categorical(self, background: Any, labels: Sequence[Any] | Mapping[Any, Any] | None) -> "Feature":
         """Return it as a category, with the names of its codes 0, 1, ... or of its values."""
@@ -75,7 +86,7 @@ class Feature:
         if self.edges is None:
             codes = positions_in(values, self.categories)
         else:
-            codes = np.searchsorted(self.edges, _numbers(values).astype(self.edges.dtype))
+            codes = np.searchsorted(self.edges, as_numbers(values).astype(self.edges.dtype))
         return np.where(np.asarray(values.is_null()), self.missing, codes)
 
     def value_text(self, value: str | None) -> str:
@@ -86,8 +97,8 @@ class Feature:
         """Return in words that the code lies in `low..high`, as that of `value` does."""
         if value is None or self.edges is None:
             return self.value_text(value)
-        below = edge_text(self.edges[low - 1]) if low > 0 else None
-        above = edge_text(self.edges[high]) if high < len(self.edges) else None
+        below = value_text(self.edges[low - 1], self.kind) if low > 0 else None
+        above = value_text(self.edges[high], self.kind) if high < len(self.edges) else None
         if below and above:
             return f"{below} < {self.name} <= {above}"
         return (
@@ -97,7 +108,3 @@ class Feature:
             if above
             else f"{self.name} is known"
         )
-
-
-def _numbers(values: pa.Array) -> np.ndarray:
-    return np.asarray(values if pa.types.is_floating(values.type) else values.cast(pa.float64(), safe=False))

@@ -13,7 +13,7 @@ from lightning_xai.maskers.tabular.background import Background
 from lightning_xai.maskers.tabular.features import Feature, read_column
 from lightning_xai.maskers.tabular.rows import RowParts, Stack
 from lightning_xai.model.pixels import Normalize, PixelSpace
-from lightning_xai.records.columns import as_texts, is_numeric, to_numpy
+from lightning_xai.records.columns import as_texts, is_ordered, to_numpy
 from lightning_xai.records.names import check_choice, suggest
 
 Column = int | str
@@ -126,7 +126,7 @@ class TabularMasker(Masker):
         for index in set(range(len(names))).difference(*groups.values()):
             feature, values = Feature(names[index], [index], units[index]), read_column(table, index)
             declared = getattr(getattr(table, "iloc", table)[:0, index].dtype, "name", "") == "category"
-            if index in labels or declared or not (is_numeric(values) or pa.types.is_null(values.type)):
+            if index in labels or declared or not (is_ordered(values) or pa.types.is_null(values.type)):
                 features.append(feature.categorical(table, labels.get(index)))
                 continue
             how: Any = bins.get(index, "quartile" if isinstance(self.bins, Mapping) else self.bins)

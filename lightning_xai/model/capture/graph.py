@@ -225,7 +225,7 @@ class Trace:
                 output.key = hash((key, output.index))
 
     def release(self) -> None:
-        """Break the cycles between nodes and values, so that the tensors go now and not at some collection."""
+        """Break the cycles between nodes and values, so that their tensors are freed at once."""
         for node in (*self.nodes, *self.added):
             for value in (*node.outputs, *node.operands):
                 value.writes.clear()

@@ -1,4 +1,4 @@
-"""Recognising a call of torchmetrics by the stack, which serves its objects, collections and functions alike."""
+"""Recognising a call of torchmetrics by the stack, which serves its objects and its functions alike."""
 
 from types import FrameType
 from typing import Any

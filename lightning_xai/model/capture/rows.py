@@ -1,4 +1,4 @@
-"""Which rows of the batch a tensor of labels is about, where the step has filtered, split or reordered them."""
+"""Which rows of the batch some labels are about, where the step has filtered, split or reordered them."""
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ _MIXTURES = ("unique", "sort", "topk", "cat", "concat", "stack", "t", "T", "tran
 
 
 def selects_nothing(value: Value) -> bool:
-    """Tell whether a value is its node's first operand again, in another type or with other axes of length 1."""
+    """Tell whether a value is its node's first operand again, but for its type or axes of length 1."""
     node = value.node
     if node is None or not node.operands or node.operands[0].sides != value.sides:
         return False

@@ -81,7 +81,10 @@ class Tracer(TorchFunctionMode):
         self._following.close()
 
     def complete(self, fetched: Any = None) -> Trace:
-        """Return the record of the step. `fetched` is the batch of a step that has taken it from the iterator."""
+        """Return the record of the step.
+
+        `fetched` is the batch of a step that has taken it from the iterator.
+        """
         if self._writer.error is not None:
             raise self._writer.error
         if fetched is not None:
@@ -123,7 +126,8 @@ class Tracer(TorchFunctionMode):
         return self._facts[module]
 
     def _stand_ins(self, module: nn.Module) -> dict[str, Callable[..., Any]]:
-        # Under DDP the step itself is called through the root, so only the root's `forward` is a model's call.
+        # Under DDP the step itself is called through the root, so only the root's `forward` is a model's
+        # call.
         names = ("forward",) if module is self._root else compat.call_methods(module)
         return {name: self._stand_in(module, name) for name in names}
 
@@ -186,7 +190,10 @@ class Tracer(TorchFunctionMode):
         return not self._about(module)[0] and (len(node.operands) > 1 or isinstance(module, _SEEN_THROUGH))
 
     def _only_computed(self, mark: tuple[int, int], result: Any) -> bool:
-        """Tell whether a call gave scores or features, and neither judged nor decided. It is one node then."""
+        """Tell whether a call gave scores or features, and neither judged nor decided.
+
+        It is one node then.
+        """
         trace = self._writer.trace
         inner = trace.nodes[mark[0] :]
         if len(trace.metrics) > mark[1] or any(_is_loss(node.function) for node in inner):

@@ -18,7 +18,7 @@ from lightning_xai.model.compat import tree_leaves, version
 _NORM_ARGUMENTS = ("running_mean", "running_var", "weight", "bias", "training", "momentum", "eps")
 
 
-class Survey(TorchFunctionMode):
+class ConvolutionSurvey(TorchFunctionMode):
     """Watches one forward pass for convolutions whose output goes to a batch norm and nowhere else."""
 
     def __init__(self) -> None:

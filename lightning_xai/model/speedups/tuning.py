@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from lightning_xai.model.isolation import hooked
 from lightning_xai.model.predictor import P, Predictor, same_outputs
-from lightning_xai.model.speedups.folding import Folding, Survey
+from lightning_xai.model.speedups.folding import ConvolutionSurvey, Folding
 
 LEAST_VALUES = 2**21  # input values to be pushed through the model, below which preparing does not pay
 
@@ -40,7 +40,7 @@ def _fold(model: Predictor, sample: Tensor, watched: Sequence[nn.Module]) -> Fol
         if isinstance(output, Tensor):
             output.detach()
 
-    survey = Survey()
+    survey = ConvolutionSurvey()
     with hooked(dict.fromkeys(watched, read)):
         expected = replace(model, faster=lambda: survey)(sample.clone())
     try:

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from lightning_xai.model.capture.graph import Trace, Value
 from lightning_xai.model.capture.rows import unconverted
-from lightning_xai.tasks.classification.heads import FORWARD, Head
+from lightning_xai.tasks.classification.heads import Head
+from lightning_xai.tasks.classification.hints import FORWARD
 from lightning_xai.tasks.classification.judgements import Evidence, Judgement
 from lightning_xai.tasks.classification.rules import Rule, logit
 from lightning_xai.tasks.classification.scores import (
@@ -73,7 +74,8 @@ def rule_of(
     if len(rules) > 1:
         cuts = sorted({float(f"{value:.4g}") for one in rules.values() for value in one.thresholds or ()})
         raise (SeveralThresholds if cuts else ValueError)(
-            f"The step decides in {len(rules)} ways on the same scores{f', with thresholds {cuts}' * bool(cuts)}. "
+            f"The step decides in {len(rules)} ways on the same "
+            f"scores{f', with thresholds {cuts}' * bool(cuts)}. "
             + ("Pick one with Recorder(threshold=...)." if cuts else f"Pass {FORWARD}.")
         )
     if not rules:
@@ -137,8 +139,9 @@ def _check_levels(head: Head, multilabel: bool) -> None:
                 and not made & {"one_hot", "scatter", "eq", "eye", "setitem"}
             ):
                 raise ValueError(
-                    "The step's loss is on levels that it makes from each label, as for an ordinal head, and it "
-                    f"decides on no class. Compute an accuracy in the step, or pass {FORWARD}, one per class."
+                    "The step's loss is on levels that it makes from each label, as for an ordinal head, "
+                    f"and it decides on no class. Compute an accuracy in the step, or pass {FORWARD}, one "
+                    "per class."
                 )
 
 
@@ -176,8 +179,8 @@ def judged_rows(head: Head) -> Tensor | None:
     if len(selections) > 1 and not all(one.fields <= own for one in selections.values()):
         names = sorted({field.name for one in selections.values() for field in one.fields - own})
         raise ValueError(
-            f"The step judges {len(selections)} sets of rows, chosen by {' and '.join(map(repr, names))}. Pick "
-            "one with Recorder(labels=...), as a function of the batch that gives its labels."
+            f"The step judges {len(selections)} sets of rows, chosen by {' and '.join(map(repr, names))}. "
+            "Pick one with Recorder(labels=...), as a function of the batch that gives its labels."
         )
     everyone = torch.arange(head.scores.count)
     return torch.cat([everyone[torch.as_tensor(one.content).cpu()] for one in selections.values()]).unique()

@@ -7,46 +7,15 @@ from typing import Any
 from lightning_xai.model.capture.graph import BRANCHES, EXITS, Trace, Value
 from lightning_xai.model.capture.rows import unconverted
 from lightning_xai.records.columns import to_numpy
+from lightning_xai.tasks.classification.hints import REMEDY, Hints
 from lightning_xai.tasks.classification.judgements import Evidence, Judgement, Judgements
 from lightning_xai.tasks.classification.rules import Rule
-from lightning_xai.tasks.classification.scores import SIGMOIDS, SOFTMAXES, find_scores
 from lightning_xai.tasks.classification.tracks import (
-    LOG_SQUASHES,
     Scores,
     is_network_output,
     row_selection,
-    track,
 )
-
-FORWARD = "Recorder(forward=lambda module, inputs: ...) with all that the step does to get its logits"
-REMEDY = f"Return the logits from the step as {{'logits': logits}}, or pass {FORWARD}."
-
-
-class NothingJudged(ValueError):
-    """A step shows no predictions, as one that only collects features."""
-
-
-@dataclass(frozen=True)
-class Wishes:
-    """What the user and the batch say of the predictions to look for.
-
-    Attributes:
-        inputs: The batch's inputs, if it is clear which they are.
-        labels: Likewise its labels.
-        given_labels: These as the user's `labels=` has picked them, or None if there is no such argument.
-        count: The batch's number of samples, or None.
-        returned: The logits that the step has returned.
-        multilabel: Whether the model is a multilabel one.
-        has_threshold: Whether the user has given the threshold.
-    """
-
-    inputs: Value | None
-    labels: Value | None
-    given_labels: Any
-    count: int | None
-    returned: Scores | None
-    multilabel: bool
-    has_threshold: bool
+from lightning_xai.tasks.classification.unjudged import only_output
 
 
 @dataclass(frozen=True)
@@ -71,13 +40,13 @@ class Head:
         return [one for one in self.judgements if one.evidence >= Evidence.DECISION]
 
 
-def find_head(trace: Trace, wishes: Wishes) -> Head:
+def find_head(trace: Trace, hints: Hints) -> Head:
     """Return the predictions of a step, or raise `ValueError` with a remedy."""
-    finder = Judgements(trace, wishes.inputs, wishes.count == 1)
-    found, picked = _with_the_users_labels(_plausible(finder.all(), wishes), wishes)
+    finder = Judgements(trace, hints.inputs, hints.count == 1)
+    found, picked = _with_the_users_labels(_plausible(finder.all(), hints), hints)
     unexplained = [one for one in found if one.scores is None]
     heads = _heads([one for one in found if one.scores is not None])
-    if (returned := wishes.returned) is not None:
+    if (returned := hints.returned) is not None:
         own = [head for head in heads if _scores(head[0]).order_key() == returned.order_key()]
         if not own:
             # A loss on the same scores still has the labels and the ignored index.
@@ -102,21 +71,21 @@ def find_head(trace: Trace, wishes: Wishes) -> Head:
         and not returned
     ):
         raise ValueError(
-            "The step measures a distance to the labels and decides on no class, so it looks like regression, "
-            f"which is not supported. If it is a classifier: {REMEDY}"
+            "The step measures a distance to the labels and decides on no class, so it looks like "
+            f"regression, which is not supported. If it is a classifier: {REMEDY}"
         )
     judgements = heads[0] if heads else []
-    scores = _scores(judgements[0]) if judgements else _only_output(trace, finder.predicted, wishes)
+    scores = _scores(judgements[0]) if judgements else only_output(trace, finder.predicted, hints)
     head = Head(scores, judgements, _labels([*judgements, *unexplained], picked), unexplained)
     if scores.value.content is None:
         raise ValueError(
             f"The step judges scores of shape {scores.value.shape}: a class for each pixel or token, and not "
             "for each sample. Segmentation and tagging are not supported."
         )
-    if wishes.given_labels is not None and judgements and not picked and _unjudged_outputs(trace, scores):
+    if hints.given_labels is not None and judgements and not picked and _unjudged_outputs(trace, scores):
         raise ValueError(f"The step judges none of the model's outputs against these `labels`. {REMEDY}")
-    if not (head.decisions or unexplained or returned or wishes.has_threshold):
-        _check_exits(trace, head, wishes)
+    if not (head.decisions or unexplained or returned or hints.has_threshold):
+        _check_exits(trace, head, hints)
     return head
 
 
@@ -125,7 +94,7 @@ def _scores(judgement: Judgement) -> Scores:
     return judgement.scores
 
 
-def _plausible(found: list[Judgement], wishes: Wishes) -> list[Judgement]:
+def _plausible(found: list[Judgement], hints: Hints) -> list[Judgement]:
     """Drop what is no judgement of the batch's classes, such as a reconstruction loss."""
 
     def prefer(
@@ -137,14 +106,12 @@ def _plausible(found: list[Judgement], wishes: Wishes) -> list[Judgement]:
     found = [
         one
         for one in found
-        if not (one.evidence is Evidence.DISTANCE and one.labels and wishes.inputs in one.labels.fields)
-        and not (one.evidence is Evidence.DECISION and wishes.count not in (None, _scores(one).count))
+        if not (one.evidence is Evidence.DISTANCE and one.labels and hints.inputs in one.labels.fields)
+        and not (one.evidence is Evidence.DECISION and hints.count not in (None, _scores(one).count))
     ]
     prefer(lambda one: one.evidence > Evidence.DISTANCE)
     prefer(lambda one: one.labels and one.labels.fields, lambda one: one.labels)
-    prefer(
-        lambda one: one.rule.multilabel == wishes.multilabel, lambda one: one.evidence >= Evidence.DECISION
-    )
+    prefer(lambda one: one.rule.multilabel == hints.multilabel, lambda one: one.evidence >= Evidence.DECISION)
     prefer(lambda one: one.thresholds is None, lambda one: one.evidence is Evidence.DECISION)
     losses = [one for one in found if one.evidence is Evidence.LOSS]
     kept = [
@@ -170,9 +137,9 @@ def _beside_a_loss(decision: Judgement, losses: list[Judgement]) -> Judgement | 
     return replace(decision, labels=loss.labels, selection=loss.selection)
 
 
-def _with_the_users_labels(found: list[Judgement], wishes: Wishes) -> tuple[list[Judgement], bool]:
+def _with_the_users_labels(found: list[Judgement], hints: Hints) -> tuple[list[Judgement], bool]:
     """Return the judgements that `labels=` picks, and whether the step's labels are the user's."""
-    given, value = wishes.given_labels, wishes.labels
+    given, value = hints.given_labels, hints.labels
     if given is None:
         return found, True
     numbers = to_numpy(given).squeeze()
@@ -202,7 +169,10 @@ def _label_key(judgement: Judgement) -> frozenset[Value]:
 
 
 def _heads(found: list[Judgement]) -> list[list[Judgement]]:
-    """Group judgements by their scores. A loss gives way to a decision on the same labels or the same scores."""
+    """Group judgements by their scores.
+
+    A loss gives way to a decision on the same labels or the same scores.
+    """
     decisions = [one for one in found if one.evidence >= Evidence.DECISION]
     heads: dict[Any, list[Judgement]] = {}
     for one in sorted(found, key=lambda one: -one.evidence):
@@ -249,17 +219,6 @@ def _several(heads: list[list[Judgement]]) -> ValueError:
     )
 
 
-def _outputs(trace: Trace, predicted: set[Value]) -> list[Value]:
-    """Return what the step's modules have returned as scores, unless a later network has read it."""
-    networks = [
-        node for node in trace.nodes if node.is_module and any(one in predicted for one in node.outputs)
-    ]
-    read = {
-        one for node in networks for operand in node.operands for one in operand.ancestors(is_network_output)
-    }
-    return [value for node in networks if not read & set(node.outputs) for value in node.outputs]
-
-
 def _unjudged_outputs(trace: Trace, scores: Scores) -> bool:
     return any(
         value.floating
@@ -274,66 +233,10 @@ def _unjudged_outputs(trace: Trace, scores: Scores) -> bool:
     )
 
 
-def _only_output(trace: Trace, predicted: set[Value], wishes: Wishes) -> Scores:
-    """Return the scores of a step that has no loss or decision that we know: all must point to one tensor."""
-    outputs = _outputs(trace, predicted)
-    calls = list(dict.fromkeys(value.node for value in outputs if value.node))
-    count = wishes.count or next((value.shape[0] for value in outputs if value.shape), 1)
-
-    def scores_of(value: Value) -> Scores:
-        return track(value, value.count // count)
-
-    def is_last(value: Value) -> bool:
-        per_sample = (
-            value.floating and value.content is not None and find_scores(value.content, count) is not None
-        )
-        return (
-            per_sample and value in predicted and bool(set(value.ancestors(is_network_output)) & set(outputs))
-        )
-
-    squashes = [node for node in trace.nodes if node.function in (*SOFTMAXES, *SIGMOIDS, *LOG_SQUASHES)]
-    squashed = [
-        one for node in squashes if node.function not in LOG_SQUASHES[2:] and is_last(one := node.operands[0])
-    ]
-    found = {scores.value.key: scores for scores in map(scores_of, squashed)}
-    if not found and len(calls) == 1:
-        named = {value.name: value for value in outputs}
-        content = find_scores({name: value.content for name, value in named.items()}, count)
-        own = next((value for value in outputs if content is not None and value.content is content), None)
-        if own is not None and not _is_reworked(own, trace, wishes.labels):
-            found = {own.key: scores_of(own)}
-    if len(found) != 1:
-        seen = ", ".join(f"self.{node.name}".rstrip(".") for node in calls) or "no module"
-        raise NothingJudged(
-            f"Cannot tell which tensor holds the batch's predictions: the step called {seen}, and has no loss, "
-            f"metric, argmax or threshold that settles it. {REMEDY}"
-        )
-    return next(iter(found.values()))
-
-
-def _is_reworked(output: Value, trace: Trace, labels: Value | None) -> bool:
-    """Tell whether a step has made other scores of an output, to keep them or to hold them against the labels."""
-    reworked: dict[Value, bool] = {output: False}  # and whether another tensor has had a part in it
-    for node in trace.nodes:
-        if not (own := [one for one in node.sources if one in reworked]):
-            continue
-        mixed = any(reworked[one] for one in own)
-        if labels is not None and any(labels in one.fields - output.fields for one in node.sources):
-            if mixed:
-                return True
-            continue
-        for value in (value for value in node.outputs if value.floating and value.sides == output.sides):
-            reworked[value] = mixed or len(own) < len(node.sources)
-            same = unconverted(value) is output or node.function in ("exp", *SOFTMAXES, *SIGMOIDS)
-            if value.alive() is not None and not same:
-                return True
-    return False
-
-
-def _check_exits(trace: Trace, head: Head, wishes: Wishes) -> None:
+def _check_exits(trace: Trace, head: Head, hints: Hints) -> None:
     """Refuse a step that has not decided in torch, and has used its scores outside it."""
     exits = [node for node in trace.nodes if node.function in EXITS - BRANCHES]
-    labels = head.labels or wishes.labels
+    labels = head.labels or hints.labels
     scored, used = False, False
     for node in exits:
         value, is_kept = node.operands[0], callable(node.result) and node.result() is not None

@@ -1,4 +1,4 @@
-"""Every place at which a step judges the model: a loss, a metric, a comparison with the labels, a decision."""
+"""Every place at which a step judges the model: a loss, a metric, a comparison, a decision."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -215,7 +215,7 @@ class Judgements:
         )
 
     def _kept(self, decision: Decision) -> Judgement | None:
-        """Return a decision that outlives the step, leaves torch, or is counted against a field of the batch."""
+        """Return a decision that outlives the step, leaves torch, or is counted against the batch."""
         if decision in self._on_the_way or (decision.thresholds is None and decision.width < 2):
             return None
         own, kept, counted = decision.source.fields, None, False

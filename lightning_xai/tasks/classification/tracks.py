@@ -83,7 +83,7 @@ def _along_classes(node: Node, width: int) -> bool:
 
 
 def row_selection(value: Value) -> Value | None:
-    """Return the index if a value is `source[index]`, for rows that the batch and not the model has chosen."""
+    """Return the index if a value is `source[index]`, for rows that the model has not chosen."""
     if value.node is None or value.node.function != "getitem":
         return None
     index = value.node.argument(1)
@@ -113,7 +113,7 @@ def _column(value: Value) -> int | None:
 
 
 def track(value: Value, width: int, transposed: bool = False, unselect: bool = False) -> Scores:
-    """Go back through conversions and one softmax or sigmoid; with `unselect`, through a choice of rows too."""
+    """Go back through conversions, one softmax or sigmoid, and with `unselect` a choice of rows."""
     scores = Scores(value, width, transposed)
     while not transposed and (node := scores.value.node) is not None and node.operands:
         source, squashes = node.operands[0], not scores.squash
