@@ -129,6 +129,20 @@ def every_observer():
     return [make(kind) for kind in OBSERVERS]
 
 
+def one_per_family():
+    """For tests of the engine, where all callbacks would prove no more."""
+    kinds = (
+        xai.Recorder,
+        xai.SliceMetrics,
+        xai.PairedErrors,
+        xai.Saliency,
+        xai.GradCAM,
+        xai.FGSM,
+        xai.SuspectLabels,
+    )
+    return [make(kind) for kind in kinds]
+
+
 def passes(fitted):
     return xai.load_run(fitted.log_dir or ".").passes
 

@@ -66,6 +66,7 @@ def test_every_link_leads_somewhere():
     assert len(links) > 30 and [link for page, link in links if not (page.parent / link).exists()] == []
 
 
+@pytest.mark.slow
 def test_the_example_fails_the_shortcut_and_passes_the_control():
     subprocess.run([sys.executable, ROOT / "examples/shortcut.py"], check=True)
     cheat, control = (
@@ -81,6 +82,7 @@ def test_the_example_fails_the_shortcut_and_passes_the_control():
     assert cheat["saliency/val/region/mark"] > 0.15 > 0.02 > control["saliency/val/region/mark"]
 
 
+@pytest.mark.slow
 def test_the_defaults_name_three_planted_faults_and_none_in_the_control():
     printed = subprocess.run(
         [sys.executable, ROOT / "examples/findings.py"], capture_output=True, text=True

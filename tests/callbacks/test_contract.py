@@ -176,7 +176,7 @@ def test_readers_take_a_subclass_for_what_it_extends(capsys):
         views = Views(Library.under(folder))
         return (
             views.paired(".", 2, ".", 1)["slices"],
-            views.probes(".", 2, "occlusion"),
+            views.answer('["probes", ".", 2, "occlusion"]'),
             capsys.readouterr().out.split("\n")[0],
         )
 

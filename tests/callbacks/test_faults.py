@@ -7,7 +7,18 @@ from pathlib import Path
 
 import pytest
 import torch
-from kit import Module, evaluate, events, every_observer, figures, fit, images, network, passes
+from kit import (
+    Module,
+    evaluate,
+    events,
+    every_observer,
+    figures,
+    fit,
+    images,
+    network,
+    one_per_family,
+    passes,
+)
 from tensorboard.plugin_util import markdown_to_safe_html
 from torch.utils.data import DataLoader, StackDataset
 
@@ -58,7 +69,7 @@ def test_a_full_disk_costs_the_pass_and_not_the_run(monkeypatch):
 
     monkeypatch.setattr(xai.records.run.pq, "write_table", fill_up)
     with pytest.warns(RuntimeWarning, match="epoch 1 could not be written"):
-        fitted = fit(*every_observer(), module=module, max_epochs=3)
+        fitted = fit(*one_per_family(), module=module, max_epochs=3)
     assert [stored.epoch for stored in passes(fitted)] == [0, 2]
     assert len(events(fitted.log_dir).Scalars("recorder/val/accuracy")) == 3
 

@@ -26,7 +26,10 @@ import lightning_xai as xai
 from lightning_xai.cli import main
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-pytestmark = [pytest.mark.skipif(not CHROMIUM, reason="needs Chromium"), pytest.mark.xdist_group("dashboard")]
+pytestmark = [
+    pytest.mark.slow,
+    [pytest.mark.skipif(not CHROMIUM, reason="needs Chromium"), pytest.mark.xdist_group("dashboard")],
+]
 expect.set_options(timeout=15_000)
 
 

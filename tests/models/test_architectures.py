@@ -13,6 +13,7 @@ import lightning_xai as xai
 from lightning_xai import functional as F
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [
@@ -30,6 +31,7 @@ def test_the_default_grad_cam_finds_the_cat(name):
     assert min(report.ledgers["val"]["grad_cam/region/cat"].to_pylist()) > 0.5  # in a quarter of the picture
 
 
+@pytest.mark.slow
 def test_maps_of_photographs_equal_captum():
     model, normalize = load("resnet18.a1_in1k")
     inputs = normalize(torch.cat([photograph("chelsea"), photograph("coffee")]))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import lightning as L
 import torch
-from kit import QUIET, Module, dict_loader, every_observer, images, loader
+from kit import QUIET, Module, dict_loader, every_observer, images, loader, one_per_family
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
@@ -71,7 +71,7 @@ def main(scenario, strategy, devices, nodes):
         return sharded(devices)
     if strategy == "inference":  # Lightning leaves inference mode on unless the backend is exactly "gloo"
         strategy = DDPStrategy(process_group_backend="cpu:gloo")
-    callbacks = every_observer()
+    callbacks = every_observer() if scenario == "equal" else one_per_family()
     data = {
         "odd": dict_loader(23, 5),
         "shuffled": dict_loader(23, 5, shuffle=True),

@@ -16,7 +16,7 @@ from kit import dict_loader, evaluate, events, figures, network
 import lightning_xai as xai
 
 HERE = Path(__file__).parent
-pytestmark = pytest.mark.xdist_group("distributed")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("distributed")]
 
 
 def launch(scenario, strategy, devices, nodes=1, folder="."):

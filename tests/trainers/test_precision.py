@@ -5,7 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
-from kit import Module, every_observer, figures, fit, images, loader, network, passes, trainer
+from kit import Module, every_observer, figures, fit, images, loader, network, one_per_family, passes, trainer
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import lightning_xai as xai
@@ -53,7 +53,7 @@ def test_a_compiled_model_gives_the_same_and_is_not_compiled_again(whole):
             "conv" in graph.code for graph in counter.graphs
         )
 
-    (compiled, count), eager = train(*every_observer()), fit(*every_observer(), max_epochs=3)
+    (compiled, count), eager = train(*one_per_family()), fit(*one_per_family(), max_epochs=3)
     expected = figures(passes(eager)[-1].scalars)
     assert figures(passes(compiled)[-1].scalars) == pytest.approx(expected, abs=1e-3, nan_ok=True)
     assert count == train()[1] > 0

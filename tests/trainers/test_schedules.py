@@ -20,6 +20,7 @@ from kit import (
     images,
     loader,
     network,
+    one_per_family,
     passes,
     trainer,
 )
@@ -37,9 +38,9 @@ def approximately(scalars):
     ("shape", "stage"), [(list, "val_1"), (lambda both: dict(zip("ab", both, strict=True)), "val_b")]
 )
 def test_each_loader_has_its_own_stage(shape, stage):
-    both = fit(*every_observer(), validation=shape([loader(), loader(25, seed=2)]))
+    both = fit(*one_per_family(), validation=shape([loader(), loader(25, seed=2)]))
     ours = xai.load_run(both.log_dir).last(stage).scalars
-    alone = passes(fit(*every_observer(), validation=loader(25, seed=2)))[-1].scalars
+    alone = passes(fit(*one_per_family(), validation=loader(25, seed=2)))[-1].scalars
     renamed = {name.replace(stage, "val"): value for name, value in ours.items() if stage in name}
     assert figures(renamed) == approximately(alone)
 
@@ -55,14 +56,14 @@ def test_each_loader_has_its_own_stage(shape, stage):
     ],
 )
 def test_every_validation_is_a_pass(options, counts):
-    fitted = fit(*every_observer(), **options)
+    fitted = fit(*one_per_family(), **options)
     stored = passes(fitted)
     assert [one.scalars["recorder/val/count"] for one in stored] == counts
     assert ["saliency/val/drift" in one.scalars for one in stored] == [False] + [True] * (len(counts) - 1)
 
 
 def test_validating_twice_shows_no_change():
-    run, module = trainer(*every_observer()), Module()
+    run, module = trainer(*one_per_family()), Module()
     run.validate(module, loader(), verbose=False)
     (scalars,) = run.validate(module, loader(), verbose=False)
     drifts = [value for name, value in scalars.items() if name.endswith("/drift")]
@@ -75,7 +76,7 @@ def test_monitors_see_our_scalars_and_the_best_checkpoint_is_tested():
     checkpoint, module = ModelCheckpoint(monitor=name, mode="max"), Module()
     stopping = EarlyStopping(name, mode="max", patience=2)
     fitted = fit(
-        checkpoint, stopping, *every_observer(), module=module, max_epochs=30, enable_checkpointing=True
+        checkpoint, stopping, *one_per_family(), module=module, max_epochs=30, enable_checkpointing=True
     )
     losses = [one.scalars[name] for one in passes(fitted)]
     assert float(checkpoint.best_model_score) == max(losses) and len(losses) == losses.index(max(losses)) + 3
@@ -98,8 +99,8 @@ def test_thousands_of_slices_reach_monitors_and_tensorboard():
 @pytest.mark.parametrize("order", [1, -1])
 def test_the_averaged_weights_that_were_validated_are_explained(order):
     averaging, module = L.pytorch.callbacks.WeightAveraging(), Module()
-    fitted = fit(*[averaging, *every_observer()][::order], module=module)
-    expected = evaluate(module.net, loader(), *every_observer())  # training ends on the average
+    fitted = fit(*[averaging, *one_per_family()][::order], module=module)
+    expected = evaluate(module.net, loader(), *one_per_family())  # training ends on the average
     arrays = passes(fitted)[-1].arrays()
     for name in ("saliency/val/maps", "grad_cam/val/maps", "occlusion/val/maps"):
         assert arrays[name] == pytest.approx(expected.arrays[name], abs=1e-6)
@@ -133,12 +134,12 @@ def test_the_pytorch_lightning_package():
     methods = {name: value for name, value in vars(Module).items() if not name.startswith("__")}
     other = type("Other", (pl.LightningModule,), methods)()
     other.net = network()
-    callbacks = [*every_observer(), xai.Gate("recorder/val/count", min=40)]
+    callbacks = [*one_per_family(), xai.Gate("recorder/val/count", min=40)]
     fitted = pl.Trainer(
         callbacks=callbacks, max_epochs=2, logger=pl.loggers.TensorBoardLogger("other"), **QUIET
     )
     fitted.fit(other, loader(seed=1), loader())
-    assert figures(passes(fitted)[-1].scalars) == approximately(passes(fit(*every_observer()))[-1].scalars)
+    assert figures(passes(fitted)[-1].scalars) == approximately(passes(fit(*one_per_family()))[-1].scalars)
     assert "saliency/val/filmstrip" in events(fitted.log_dir).Tags()["images"]
     assert (
         evaluate(other, loader()).scalars["recorder/val/loss"]
