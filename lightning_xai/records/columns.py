@@ -40,18 +40,27 @@ def as_column(values: Any, name: str) -> pa.Array:
         return pc.if_else(pc.is_nan(column), None, column)
     if is_ordered(column) or pa.types.is_boolean(column.type) or pa.types.is_null(column.type):
         return column
+    if pa.types.is_binary(column.type):
+        return pa.array(
+            [one and one.decode(errors="backslashreplace") for one in column.to_pylist()], pa.string()
+        )
     return column.cast(pa.string())
 
 
 def _convert(values: Any) -> pa.Array:
     try:
         return pa.array(values, from_pandas=True)
-    except (pa.ArrowException, OverflowError):
-        plain = [value.item() if hasattr(value, "item") else value for value in values]
+    except (pa.ArrowException, OverflowError, UnicodeError):
+        plain = [_legible(value.item() if hasattr(value, "item") else value) for value in values]
     try:
         return pa.array(plain, from_pandas=True)
     except (pa.ArrowException, OverflowError):
         return pa.array([None if value is None or value != value else str(value) for value in plain])
+
+
+def _legible(value: Any) -> Any:
+    """Spell out the bytes of a file name that is not UTF-8, which Python holds as lone surrogates."""
+    return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
 
 
 def as_ids(values: Any, name: str) -> pa.Array:
@@ -138,7 +147,9 @@ def members(codes: np.ndarray) -> list[np.ndarray]:
 
 def hash_text(text: str) -> int:
     """Return a 64-bit hash that is the same in every process."""
-    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
+    return int.from_bytes(
+        hashlib.blake2b(text.encode(errors="backslashreplace"), digest_size=8).digest(), "little"
+    )
 
 
 def scramble(keys: np.ndarray, seed: int = 0) -> np.ndarray:

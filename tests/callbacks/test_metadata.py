@@ -45,6 +45,9 @@ def saved(content):
         lambda: saved(FRAME.to_csv(index=False, sep=";", decimal=",").replace("True", "TRUE")),
         lambda: saved(FRAME.to_csv(sep="\t")),
         lambda: saved("\n" + CLEAN.replace("\n", "\n,,,,,\n\n")),
+        lambda: saved(CLEAN.encode("utf-16")),
+        lambda: saved('Patients by name, 2026\n"Exported, today"\n\n' + CLEAN),
+        lambda: saved(CLEAN.replace("name,site,zip,dose", "Name,SITE,zip,Dose")),
         lambda: saved(CLEAN.replace("150,,", "150 , NA,")),
     ],
 )
@@ -57,6 +60,24 @@ def test_any_form_of_the_table_gives_the_same_columns(source):
     }
 
 
+@pytest.mark.parametrize(
+    ("texts", "encoding"),
+    [
+        (["Zürich", "Genève", "5 € “a”"], "cp1252"),
+        (["é", "a", "b"], "cp1252"),
+        (["東京", "Łódź", "é"], "utf-8"),
+        (["1.1", "1.10", "1.2"], "ascii"),
+        (["1.9", "1.10", "1.11"], "ascii"),
+        (["250.0", "V58.6", "401.9"], "ascii"),
+        (["1e3", "1000", "2"], "ascii"),
+    ],
+)
+def test_texts_stay_as_they_were_saved(texts, encoding):
+    content = "ID;site\r\n" + "".join(f"{number};{text}\r\n" for number, text in enumerate(texts))
+    recorder = xai.Recorder(metadata=saved(content.encode(encoding)))
+    assert evaluate(network(), loader(3), recorder).ledgers["val"]["site"].to_pylist() == texts
+
+
 def test_dataset_indices_serve_as_ids_and_a_column_as_groups():
     recorder = xai.Recorder(metadata=saved("id,patient\n02,b\n00,a\n01,a\n03,c\n"), groups="patient")
     assert evaluate(network(), loader(3), recorder).ledgers["val"]["group"].to_pylist() == ["a", "a", "b"]
@@ -67,11 +88,10 @@ def test_dataset_indices_serve_as_ids_and_a_column_as_groups():
     [
         (CLEAN.replace("\n00", "\n"), "no row for the sample '000'.*leading zeros"),
         (CLEAN + CLEAN.splitlines()[1], "'001' more than once"),
-        ("Patients, 2026\n" + CLEAN, "Remove any lines above the header"),
-        (CLEAN.replace('"a, b"', "a, b"), "Line 3 .* has 7 fields"),
+        (CLEAN.replace("name", "file"), "header that has 'name'.*metadata_id"),
+        (CLEAN.replace('"a, b"', "a, b"), "Expected 6 columns, got 7: 010"),
         (CLEAN.replace("12.25", '"1,225"'), "'1,225', which can be read in two ways"),
-        (CLEAN.replace("12.25", "#DIV/0!"), "holds measurements, but also '#DIV/0!'"),
-        (CLEAN.encode("utf-16"), "CSV UTF-8"),
+        (CLEAN.replace("12.25", "#DIV/0!"), "error '#DIV/0!'"),
         (CLEAN.splitlines()[0], "has no rows"),
     ],
 )
