@@ -2,12 +2,17 @@
 
 A unit is what was drawn independently: a group's samples in a slice, or else one sample. The interval is
 Wilson's. With groups it uses the sample size that the delete-one-group jackknife implies, and Student's t.
+
+Near 0 or 1, a few groups often lack the rare one that fails throughout, and then seem more alike than they
+are. So their variance is drawn towards the largest there can be, as if up to `_DOUBT` more groups had it.
 """
 
 from dataclasses import dataclass
 
 import numpy as np
 from scipy.special import ndtri, stdtrit
+
+_DOUBT, _ENOUGH_GROUPS = 2.2, 25
 
 
 @dataclass(frozen=True)
@@ -79,6 +84,11 @@ class Units:
             size = total
             if squares is not None:
                 implied = value * (1 - value) / (np.maximum(squares, 0) * (units - 1) / units)
+                if self.grouped:
+                    doubt = _DOUBT * np.abs(2 * value - 1) * np.maximum(1 - units / _ENOUGH_GROUPS, 0)
+                    implied = np.minimum(
+                        implied, (units - 1 + doubt) / ((units - 1) / implied + doubt / units)
+                    )
                 size = np.minimum(np.where((value > 0) & (value < 1), implied, units), total)
             quantile = stdtrit(np.maximum(units - 1, 1), tail) if self.grouped else ndtri(tail)
             pull = quantile**2 / size
