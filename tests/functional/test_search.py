@@ -100,7 +100,7 @@ def test_the_p_value_is_fishers_on_the_confirming_half():
     (found,), half = find_slices(~wrong, {"dark": dark}), scramble(np.arange(300)) % 2 == 1
     table = [[(half & side & outcome).sum() for outcome in (wrong, ~wrong)] for side in (dark, ~dark)]
     assert found.p_value == pytest.approx(fisher_exact(table, "greater").pvalue)
-    assert (found.error_rate, found.count) == (pytest.approx(wrong[half & dark].mean()), 100)
+    assert (found.error_rate, found.count) == (pytest.approx(wrong[dark].mean()), 100)
 
 
 @pytest.mark.parametrize("corner", [(4, 76), (60, 28)])

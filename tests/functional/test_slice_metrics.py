@@ -130,8 +130,8 @@ def test_measurements_get_quartiles():
     assert table["count"].to_pylist() == [25] * 4
 
 
-def test_small_slices_are_never_the_worst():
-    table = slice_metrics([0] + [1] * 19 + [0], [1] * 21, {"site": ["rare"] + ["common"] * 20})
+def test_a_small_slice_is_the_worst_only_beyond_doubt():
+    table = slice_metrics([0] + [1] * 12 + [0] * 8, [1] * 21, {"site": ["rare"] + ["common"] * 20})
     assert table["small"].to_pylist() == [False, True]
     assert worst_slice(table)["slice"] == "site=common"
     assert worst_slice(table.slice(1)) is None

@@ -17,15 +17,11 @@ AUDIT_SCALARS = (
     "huge_epsilon_accuracy",
     "median_epsilon",
 )
+_ALARMING = 0.05
 
 
-def trusted(
-    name: str, correct: Mapping[float, np.ndarray], current: Pass
-) -> tuple[dict[float, np.ndarray], Report]:
-    """Return who is robust at each epsilon, and the figures of the audit.
-
-    Where most gradients mislead, the attack has shown nothing about those samples, and they count as broken.
-    """
+def audit_report(name: str, correct: Mapping[float, np.ndarray], current: Pass) -> Report:
+    """Return the figures of the audit, and an alarm if it has cost many samples their robustness."""
     rows, report, doubts = current.ledger, Report(), []
     unattacked = report.scalars["no_gradient_rate"] = float(ledger.values(rows, f"{name}/no_gradient").mean())
     if unattacked:
@@ -37,8 +33,7 @@ def trusted(
         audited = np.any([misleading, *(flags for epsilon, flags in correct.items() if epsilon)], 0)
         share = misleading.sum() / max(audited.sum(), 1)
         report.scalars |= {"misleading_rate": float(share), "black_box_rate": float(broken.mean())}
-        if share > 0.5:
-            correct = {epsilon: flags & ~(misleading & (epsilon > 0)) for epsilon, flags in correct.items()}
+        if share > _ALARMING:
             doubts.append(f"{share:.1%} of those that held have misleading gradients")
     if doubts and not current.rehearsal:
         sentence = report.findings[f"{ALARM}masked"] = (
@@ -49,7 +44,7 @@ def trusted(
             RuntimeWarning,
             stacklevel=1,
         )
-    return dict(correct), report
+    return report
 
 
 def smallest_epsilons(epsilons: list[float], current: Pass) -> Report:

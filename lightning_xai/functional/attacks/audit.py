@@ -14,15 +14,17 @@ from lightning_xai.model.predictor import Model
 from lightning_xai.records.names import check_count
 from lightning_xai.tasks.classification.task import classifier
 
-_SCALES = (1 / 8, 1, 1 / 64)  # of epsilon; half precision needs the second, and a very curved model the third
+_SCALES = (1 / 8, 1, 1 / 64, 1 / 1024)  # of epsilon; half precision needs 1, and a curved model the last
+_MEASURABLE = (1e-3, 2e-2)  # of the pixels' range, for an epsilon whose effect is lost in rounding
 _TOLERANCE, _BISECTIONS = 10, 8
 
 
 def check_gradients(batch: AttackedBatch, rows: Tensor, epsilon: float, queries: int, seed: int) -> Audit:
     """Audit some samples of a batch under attack. An honest gradient costs one forward pass."""
-    for scale in _SCALES:
+    longer = [share * batch.span for share in _MEASURABLE if share * batch.span > epsilon]
+    for step in (*(scale * epsilon for scale in _SCALES), *longer):
         if len(rows):
-            rows = rows[~_holds(batch, rows, scale * epsilon)]
+            rows = rows[~_holds(batch, rows, step)]
     misleading = torch.isin(batch.everyone, rows)
     broken = _search(batch, rows, epsilon, queries, seed) if len(rows) and queries else rows[:0]
     return Audit(misleading, torch.isin(batch.everyone, broken))

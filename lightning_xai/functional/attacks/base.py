@@ -47,8 +47,8 @@ class Attack:
         predictions: (epsilons, N): the predictions on the adversarial inputs.
         clean_correct: (N,): right before the attack.
         no_gradient: (N,): the gradient was all zero or not finite.
-        audit: With `audit_queries`, which of the samples that hold have misleading gradients. One that the
-            search then broke is False in `correct` at the largest epsilon, though `predictions` is right.
+        audit: With `audit_queries`, which of the samples that hold have misleading gradients. The attack has
+            shown nothing about these, so they are False in `correct` above 0, though `predictions` is right.
     """
 
     epsilons: tuple[float, ...]
@@ -74,8 +74,7 @@ def check_epsilons(
 ) -> tuple[float, ...]:
     """Return the budgets as floats, having checked that they are in pixel units."""
     if epsilons is None:
-        span = space.high - space.low
-        return tuple(level * (span if math.isfinite(span) else 1) / 255 for level in _USUAL_LEVELS)
+        return tuple(level * _span(space) / 255 for level in _USUAL_LEVELS)
     array = to_numpy(epsilons).reshape(-1)
     if array.dtype.kind not in "iuf" or not len(array) or not all(0 <= e < math.inf for e in array):
         raise ValueError(f"`epsilons` must be numbers of at least 0, such as [0.01, 0.03]; got {epsilons!r}.")
@@ -87,12 +86,17 @@ def check_epsilons(
     return tuple(map(float, array))
 
 
+def _span(space: PixelSpace) -> float:
+    return space.high - space.low if math.isfinite(space.high - space.low) else 1.0
+
+
 class AttackedBatch:
     """A batch under attack. Build and use it inside the model's `observed()`.
 
     Attributes:
         inputs: The clean inputs, in at least float32.
         labels: Their classes.
+        span: The range of a pixel, or 1 if it has no bounds.
         clean: The predictions on them.
         direction: The step of length 1 that raises the loss most, in pixel units.
         loss: The loss of the clean inputs.
@@ -118,6 +122,7 @@ class AttackedBatch:
         self.labels = model.task.labels(labels, len(batch), "labels").to(batch.device)
         self._model = tuned(model, self.inputs, len(batch) * (2 + len(budgets)))
         self._size = choose_batch_size(batch, batch_size)
+        self.span = _span(space)
         self.everyone = torch.arange(len(batch), device=batch.device)
         self.clean, self.direction, self.loss, self.slope = self.ascent(self.everyone, self.inputs)
 
@@ -193,7 +198,7 @@ class AttackedBatch:
         correct, found = (predictions == self.labels) & right & ~(budgets.gt(0) & lost), None
         if audit is not None:
             found = audit(self, self.everyone[(correct & budgets.gt(0)).any(0)], max(self._budgets))
-            correct &= ~(found.broken & (budgets == budgets.max()))
+            correct &= ~(found.misleading & budgets.gt(0))
         del self._model  # the result keeps this object, and must not keep the model or its folded weights
 
         def as_given(rows: slice | Sequence[int]) -> Tensor:

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import ndtr
 from scipy.stats import hypergeom
 
-from lightning_xai.functional.discovery.slice_search import Attribute, best_rule, meets
+from lightning_xai.functional.discovery.slice_search import Attribute, best_rule, meets, rule_name
 from lightning_xai.records.columns import check_length, group_codes, scramble
 from lightning_xai.records.names import check_count
 from lightning_xai.records.pairing import as_flags
@@ -23,10 +23,10 @@ class FoundSlice:
         name: Its conditions, in words.
         mask: Which rows are in it.
         count: How many.
-        error_rate: Among its confirming rows, so that the search has not inflated it.
+        error_rate: Among all of them. The search has inflated it a little, but not `p_value`.
         low: The lower end of that rate's 95% interval.
         high: The upper end.
-        elsewhere: The error rate of the other confirming rows.
+        elsewhere: The error rate of all other rows.
         p_value: One-sided, and corrected for the number of slices tested.
     """
 
@@ -101,20 +101,19 @@ def find_slices(
             break
         mask, rows = meets(columns, rule), ~searched & free
         chance = _excess_test(wrong[rows], mask[rows], None if codes is None else codes[rows])
-        proposed.append(
-            (" & ".join(columns[index].spans[low, high] for index, low, high in rule), mask, chance)
+        rest = ~searched  # a slice can be weak beside the remaining rows and yet better than all others
+        chance = max(
+            chance,
+            _excess_test(wrong[rest], mask[rest], None if codes is None else codes[rest]) if proposed else 0,
         )
+        proposed.append((rule_name(columns, rule), mask, chance))
         free = free & ~mask
     found = []
     for name, mask, chance in proposed:
-        if (p_value := chance * len(proposed)) <= alpha:
-            inside = mask & ~searched
-            estimate = rate(wrong[inside], None if codes is None else codes[inside])
-            found.append(
-                FoundSlice(
-                    name, mask, int(mask.sum()), *estimate, float(wrong[~mask & ~searched].mean()), p_value
-                )
-            )
+        elsewhere = float(wrong[~mask].mean())
+        if (p_value := chance * len(proposed)) <= alpha and wrong[mask].mean() > elsewhere:
+            estimate = rate(wrong[mask], None if codes is None else codes[mask])
+            found.append(FoundSlice(name, mask, int(mask.sum()), *estimate, elsewhere, p_value))
     return sorted(found, key=lambda one: one.p_value)
 
 

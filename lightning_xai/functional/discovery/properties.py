@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lightning_xai.model.inputs import kind_of
 from lightning_xai.model.pixels import PixelSpace
+from lightning_xai.records.columns import to_numpy
 
 SKETCH_WIDTH = 24
 _MOST_CLUSTERS, _ROWS_PER_CLUSTER, _FITTED_ROWS = 32, 60, 10_000
@@ -23,7 +24,7 @@ def input_properties(inputs: Any, space: PixelSpace, padding: int | None = None)
     if kind == "other" and all(getattr(one, "ndim", 0) >= 2 for one in inputs):  # images of several sizes
         each = [input_properties(one[None], space) for one in inputs]
         return {
-            name: torch.cat([one[name] for one in each])
+            name: np.concatenate([one[name] for one in each])
             for name in each[0]
             if all(name in one for one in each)
         }
@@ -40,7 +41,7 @@ def input_properties(inputs: Any, space: PixelSpace, padding: int | None = None)
     if pixels.ndim == 4 and pixels.shape[1] == 3:
         red, green, blue = pixels.mean((2, 3)).unbind(1)
         properties |= {"warmth": red - blue, "greenness": green - (red + blue) / 2}
-    return {name: values.round(decimals=4) for name, values in properties.items()}
+    return {name: to_numpy(values).astype(float).round(4) for name, values in properties.items()}
 
 
 def sketch(embedding: Tensor) -> Tensor:

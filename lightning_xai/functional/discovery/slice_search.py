@@ -61,6 +61,18 @@ def meets(attributes: list[Attribute], rule: tuple[CodeRange, ...]) -> np.ndarra
     return np.asarray(np.all(flags, 0))
 
 
+def rule_name(attributes: list[Attribute], rule: tuple[CodeRange, ...]) -> str:
+    """Return a rule in words, without the conditions that another on the same attribute implies."""
+    return " & ".join(
+        attributes[index].spans[low, high]
+        for index, low, high in rule
+        if not any(
+            other[0] == index and low <= other[1] <= other[2] <= high and other[1:] != (low, high)
+            for other in rule
+        )
+    )
+
+
 def _evidence(errors: np.ndarray, counts: np.ndarray, all_errors: int, total: int) -> np.ndarray:
     """Return the log-likelihood ratio for a higher error rate inside than outside."""
 

@@ -115,10 +115,17 @@ def slice_table(
 
 
 def worst_slice(table: pa.Table, column: str = "accuracy") -> dict[str, Any] | None:
-    """Return the row with the lowest figure among the slices that are not small, or None if all are."""
-    rows = table.select(["slice", "count", "small", column]).to_pylist()
-    eligible = [row for row in rows if not row["small"] and row[column] is not None]
-    return min(eligible, key=lambda row: row[column], default=None)
+    """Return the row with the lowest figure, which it also has as `judged`. None if every slice is small.
+
+    A small slice is judged by the upper end of its interval: it is the worst only if that is certain enough.
+    """
+    rows = table.select(["slice", "count", "small", column, f"{column}_high"]).to_pylist()
+    rows = [
+        row | {"judged": row[f"{column}_high" if row["small"] else column]}
+        for row in rows
+        if row[column] is not None
+    ]
+    return None if all(row["small"] for row in rows) else min(rows, key=lambda row: row["judged"])
 
 
 def confusion_matrix(predictions: np.ndarray, labels: np.ndarray, classes: int) -> np.ndarray:
