@@ -32,7 +32,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     compare.add_argument("-o", "--output", type=Path, help="default: print it")
 
-    check = command("check", "Judge gates on a run's last pass.", "RUN")
+    check = command("check", "Judge gates on the final weights of a run.", "RUN")
     for flag, meaning in (
         ("--min", "the lowest value that passes"),
         ("--max", "the highest"),
@@ -41,7 +41,16 @@ def _parser() -> argparse.ArgumentParser:
     ):
         check.add_argument(flag, action="append", default=[], metavar="SCALAR=LIMIT", help=meaning)
     check.add_argument("--config", type=Path, help="a YAML file of gates, or LightningCLI's")
-    check.add_argument("--baseline", metavar="RUN", help="the run that changes count from")
+    check.add_argument(
+        "--baseline",
+        action="append",
+        default=[],
+        metavar="RUN",
+        help="a run that changes count from; may be repeated",
+    )
+    check.add_argument("--alpha", type=float, help="fail only on a change that is significant at this level")
+    check.add_argument("--weights", choices=("last", "best"), help="which to judge (default: last)")
+    check.add_argument("--unfinished", action="store_true", help="judge a run that has not ended well")
     check.add_argument("--junit", type=Path, metavar="FILE", help="write JUnit XML")
     check.add_argument("--summary", type=Path, metavar="FILE", help="append a Markdown summary")
 

@@ -1,5 +1,6 @@
 """One line to start with, and the findings at the end of a run."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -12,53 +13,50 @@ from lightning_xai.callbacks.performance.calibration import Calibration
 from lightning_xai.callbacks.performance.paired_errors import PairedErrors
 from lightning_xai.callbacks.performance.slice_metrics import SliceMetrics
 from lightning_xai.callbacks.recorder import Recorder
-from lightning_xai.engine.publisher import run_folder
-from lightning_xai.records.names import printable
-from lightning_xai.records.report import ALARM
-from lightning_xai.records.run import Run, read_run
+from lightning_xai.engine.compat import is_tuning
+from lightning_xai.engine.faults import sparing_training
+from lightning_xai.engine.journal import journal_of
+from lightning_xai.engine.witness import STALE
+from lightning_xai.records.calls import Facts, Observation
+from lightning_xai.records.findings import summarise
+from lightning_xai.records.names import printable, say
 
 _SPARSE = 5
 
 
-def latest_findings(run: Run, stage: str) -> list[str]:
-    """Return a stage's accuracy and its alarms, from the last pass in which each callback ran."""
-    passes = [stored for stored in run.passes if stored.series == run.last(stage).series]
-    latest = {name: stored for stored in passes for name in stored.callbacks}
-    lines: list[str] = []
-    for name, stored in latest.items():
-        for key, sentence in stored.findings.items():
-            if key.startswith(f"{name}/") and stored.callbacks[name] == "Recorder":
-                lines.insert(0, sentence)
-            elif key.startswith(f"{name}/{stage}/{ALARM}"):
-                lines.append(f"{sentence} See {name}/{stage}, epoch {stored.epoch}.")
-    return lines
-
-
 class Findings(Callback):
-    """Prints the alarms that the other callbacks have raised, when a fit, a validation or a test ends."""
-
-    def __init__(self) -> None:
-        self._folder, self._known = "", 0
-
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._folder = run_folder(trainer)
-        self._known = max((stored.number for stored in read_run(self._folder).passes), default=0)
+    """When a fit, a validation or a test ends, prints the other callbacks' alarms, and which did not run."""
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if not trainer.is_global_zero:
+        journal = journal_of(trainer)
+        if not trainer.is_global_zero or is_tuning() or journal is None or journal.call is None:
             return
-        run = read_run(self._folder)
-        for name in dict.fromkeys(stored.stage for stored in run.passes if stored.number > self._known):
-            accuracy, *alarms = map(printable, latest_findings(run, name))
-            lines = [
-                f"Findings on {name}. {accuracy}",
-                *(f"  - {line}" for line in alarms or ["Nothing stands out."]),
-            ]
-            print(
-                *lines,
-                f"  The XAI tab has the evidence: tensorboard --logdir {self._folder.removesuffix('/xai')}",
-                sep="\n",
-            )
+        with sparing_training(trainer, "The findings could not be shown"):
+            if (last := journal.call.last) is not None:
+                say("\n".join(_lines(journal.stamp.folder, last)))
+
+
+def _lines(folder: str, last: Observation) -> Iterator[str]:
+    passes = Facts(folder, {}).passes(last)
+    for stage in dict.fromkeys(stored.stage for stored in passes):
+        summary = summarise([stored for stored in passes if stored.stage == stage], last.missing)
+        yield printable(f"Findings on {stage}. {summary.accuracy}")
+        nothing = "The checks that ran have raised no alarm." if summary.missing else "Nothing stands out."
+        yield from (f"  - {printable(line)}" for line in summary.alarms or [nothing])
+        yield from (f"  - Did not run: {printable(line)}" for line in summary.missing)
+    absent = [
+        why
+        for key, why in last.missing.items()
+        if "/" in key and key.partition("/")[2] not in ("*", *(one.stage for one in passes))
+    ]
+    if not passes:
+        yield printable(
+            "No findings: "
+            f"{last.unseen or next(iter([*absent, *last.missing.values()]), 'there were no samples.')}"
+        )
+        return
+    yield from (f"Did not run: {printable(why)}" for why in absent if why != STALE)
+    yield f"  The XAI tab has the evidence: tensorboard --logdir {folder.removesuffix('/xai')}"
 
 
 def default_callbacks(**recorder_options: Any) -> list[Callback]:

@@ -9,11 +9,11 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning_xai.callbacks.galleries import GALLERY_SIZE, gallery
 from lightning_xai.engine.compat import put_first
 from lightning_xai.engine.hooks import HookHost
+from lightning_xai.engine.journal import install_journal, withdraw_verdict
 from lightning_xai.engine.observer import observers_of
 from lightning_xai.engine.passes import Pass
 from lightning_xai.engine.probes import Probes
 from lightning_xai.engine.reading import BatchReader, Selector, name_attributes
-from lightning_xai.engine.retention import retain
 from lightning_xai.engine.samples import Batch
 from lightning_xai.engine.settings import Settings
 from lightning_xai.engine.stages import follow_labels
@@ -22,10 +22,11 @@ from lightning_xai.model.forward import Forward
 from lightning_xai.model.pixels import PixelSpace
 from lightning_xai.records import ledger
 from lightning_xai.records.columns import group_codes, to_numpy
+from lightning_xai.records.diagnosis import diagnose
 from lightning_xai.records.ledger import NO_PREDICTION
 from lightning_xai.records.metadata import Metadata
 from lightning_xai.records.names import check_choice, check_count
-from lightning_xai.records.report import Report
+from lightning_xai.records.report import ALARM, Report
 from lightning_xai.records.run import StoredPass
 from lightning_xai.stats.intervals import rate
 from lightning_xai.tasks.classification.scores import Outputs
@@ -107,7 +108,11 @@ class Recorder(HookHost):
         check_count("abs(ignore_index)", abs(ignore_index or 0), 0)
         check_count("previews", previews, 0)
         key = metadata_id or (ids if isinstance(ids, str) else "id")
-        table = None if metadata is None else Metadata(metadata, key)
+        table = (
+            None
+            if metadata is None
+            else Metadata(metadata, key).spelled([groups, *name_attributes(attributes)])
+        )
         joined = table.names if table else []
         table_groups = groups if isinstance(groups, str) and groups in joined else None
         if "group" in joined and table_groups != "group":
@@ -175,6 +180,8 @@ class Recorder(HookHost):
         report.findings["accuracy"] = (
             f"Accuracy is {accuracy:.1%} on {count:,} samples ({low:.1%} to {high:.1%})."
         )
+        for name, sentence in diagnose(current.ledger, current.class_names).findings.items():
+            report.findings[f"{ALARM}{name}"] = sentence
         if not self.is_due(current.trainer):
             return report
         for name, title, rule in (
@@ -190,10 +197,12 @@ class Recorder(HookHost):
         return report
 
     def remember(self, stored: StoredPass) -> None:
-        if self.settings.keep is not None and self._trainer and (trainer := self._trainer()):
+        if self.settings.keep is not None:
             super().remember(stored)
-            written = [entry["location"] for entry in self._passes(stored.stage)]
-            retain(stored.stage, written, self.settings.keep, observers_of(trainer))
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        super().on_exception(trainer, pl_module, exception)
+        withdraw_verdict(trainer, exception)
 
 
 def _thresholds(threshold: Any, labels: int) -> tuple[float, ...] | None:
@@ -228,7 +237,8 @@ def install_recorder(trainer: Trainer, stage: str) -> None:
     Being first, it sees the validated weights at the end of a pass, before a callback such as
     `WeightAveraging` swaps them back, and it logs before any other callback reads a scalar.
     """
+    journal = None if stage == "predict" else install_journal(trainer)
     recorder = recorder_of(trainer) or Recorder()
     put_first(trainer, recorder)
-    if recorder.conductor is None and stage != "predict":
-        recorder.open(trainer)
+    if recorder.conductor is None and journal is not None:
+        recorder.open(trainer, journal.stamp)

@@ -6,6 +6,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from lightning_xai.records.comparing import Comparison
+from lightning_xai.records.names import say
 from lightning_xai.records.pairing import CELLS
 from lightning_xai.records.report import Table
 from lightning_xai.records.run import load_run
@@ -18,8 +19,8 @@ def main(run_a: str, run_b: str, format: str | None, output: Path | None, stage:
     """Compare the last passes of one stage."""
     format = format or _FORMATS.get(output.suffix if output else "", "text")
     first, second = load_run(run_a), load_run(run_b)
-    a = first.last(stage)
-    both = Comparison.of(a, second.last(a.stage))
+    a = first.of_run(first.last().run).last(stage)
+    both = Comparison.of(a, second.of_run(second.last().run).last(a.stage))
     slices, conditions = both.by_slice(), both.conditions()
     cells = dict(zip(CELLS, both.overall.counts, strict=True)) | {"p_value": both.overall.p_value}
     if format == "html":
@@ -39,7 +40,7 @@ def main(run_a: str, run_b: str, format: str | None, output: Path | None, stage:
         parts = {
             about: [cells],
             "By slice. P-values are exact, and not corrected for the number of slices.": slices,
-            "Accuracy under each condition.": conditions,
+            "Accuracy under each condition, and A less B with its 95% interval.": conditions,
         }
         write = to_markdown if format == "markdown" else to_text
         text = "\n".join(
@@ -48,4 +49,4 @@ def main(run_a: str, run_b: str, format: str | None, output: Path | None, stage:
     if output:
         output.write_text(text, "utf-8")
     else:
-        print(text)
+        say(text)

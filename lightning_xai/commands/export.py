@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 from pyarrow import csv
 
 from lightning_xai.records import ledger
-from lightning_xai.records.names import file_name
+from lightning_xai.records.names import file_name, say
 from lightning_xai.records.run import load_run
 
 _FORMULA = r"^(\s*[=+\-@\x{ff1d}\x{ff0b}\x{ff0d}\x{ff20}]|[\t\r\n'])"
@@ -51,4 +51,4 @@ def main(run: str, output: Path, stage: str | None, epoch: int | None) -> None:
     output.mkdir(parents=True, exist_ok=True)
     for name, table in tables.items():
         _write(table, output / f"{name}.csv")
-    print(f"Wrote {len(tables)} files of {stored.stage}, epoch {stored.epoch}, to {output}")
+    say(f"Wrote {len(tables)} files of {stored.stage}, epoch {stored.epoch}, to {output}")

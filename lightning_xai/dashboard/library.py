@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping
 
 from fsspec.core import url_to_fs
 
-from lightning_xai.records.run import Run, StoredPass, read_run, xai_folder
+from lightning_xai.records.files import xai_folder
+from lightning_xai.records.run import Run, StoredPass, read_run
 
 _DEEPEST, _SECONDS_FRESH = 8, 1.0
 
@@ -20,6 +21,7 @@ class Library:
 
     def __init__(self, find: Callable[[], Mapping[str, str]]) -> None:
         self._find, self._read_at = find, -_SECONDS_FRESH
+        self._folders: dict[str, Run] = {}
         self._runs: dict[str, Run] = {}
 
     @staticmethod
@@ -33,8 +35,10 @@ class Library:
             for folder, below, _ in system.walk(root, maxdepth=_DEEPEST):
                 if "xai" in below and system.isdir(f"{folder}/xai/passes"):
                     below.remove("xai")
-                    where = system.unstrip_protocol(folder) if "://" in log_dir else folder
-                    found[folder.removeprefix(root).strip("/") or "."] = xai_folder(where)
+                    name = folder.removeprefix(root).strip("/")
+                    found[name or "."] = xai_folder(
+                        f"{log_dir.rstrip('/')}/{name}" if "://" in log_dir else folder
+                    )
             return found
 
         return Library(find)
@@ -42,14 +46,22 @@ class Library:
     def runs(self) -> dict[str, Run]:
         """Return the runs that have a pass, as they are now."""
         if time.monotonic() - self._read_at >= _SECONDS_FRESH:
-            runs = {
-                name: read_run(folder, self._runs.get(name)) for name, folder in sorted(self._find().items())
+            self._folders = {name: self._read(name, folder) for name, folder in sorted(self._find().items())}
+            self._runs = {
+                title: run for item in self._folders.items() for title, run in _apart(*item).items()
             }
-            self._runs, self._read_at = (
-                {name: run for name, run in runs.items() if run.passes},
-                time.monotonic(),
-            )
+            self._read_at = time.monotonic()
         return self._runs
+
+    def _read(self, name: str, folder: str) -> Run:
+        try:
+            return read_run(folder, self._folders.get(name))
+        except (ValueError, OSError) as error:  # it must not cost the other runs
+            return Run(folder, [], [str(error)])
+
+    def problems(self) -> list[str]:
+        """Return a message for each file that could not be read."""
+        return [message for run in self._folders.values() for message in run.damaged]
 
     def run(self, name: str) -> Run:
         """Return a run by its name."""
@@ -63,3 +75,10 @@ class Library:
             if stored.number == number:
                 return stored
         raise ValueError(f"Run {name!r} has no pass {number!r}.")
+
+
+def _apart(name: str, folder: Run) -> dict[str, Run]:
+    """Return the runs that have used a folder. The one that has written last has the folder's name."""
+    runs = list(dict.fromkeys(stored.run for stored in reversed(folder.passes)))
+    titles = [name, *(f"{name} (earlier run {number})" for number in range(len(runs) - 1, 0, -1))]
+    return {title: folder.of_run(run) for title, run in zip(titles, runs, strict=False)}

@@ -14,7 +14,8 @@ from lightning_xai.records.columns import as_texts, positions_in
 from lightning_xai.records.comparing import Comparison, slice_columns
 from lightning_xai.records.evidence import as_json, decode_picture
 from lightning_xai.records.pairing import CELLS
-from lightning_xai.records.run import StoredPass, load_verdict
+from lightning_xai.records.run import StoredPass
+from lightning_xai.records.verdicts import load_verdict
 from lightning_xai.render.heat import overlay
 
 PAGE, TABLE_PAGE = 24, 50
@@ -48,7 +49,8 @@ class Views:
                     "passes": [{"number": p.number, "stage": p.stage, "epoch": p.epoch} for p in run.passes],
                 }
                 for name, run in self._library.runs().items()
-            ]
+            ],
+            "problems": self._library.problems(),
         }
 
     def summary(self, run: str, number: int) -> dict[str, Any]:
@@ -58,6 +60,7 @@ class Views:
         return {
             "callbacks": stored.callbacks,
             "findings": stored.findings,
+            "faults": stored.faults,
             "tables": stored.tables,
             "sheets": sheets,
         }
@@ -75,7 +78,7 @@ class Views:
 
     def verdict(self, run: str) -> dict[str, Any]:
         """Return the gates' verdicts."""
-        return load_verdict(self._library.run(run).folder) or {"gates": [], "finished": True}
+        return load_verdict(self._library.run(run))
 
     def slices(self, run: str, number: int, callback: str) -> dict[str, Any]:
         """Return a SliceMetrics' table."""

@@ -1,5 +1,6 @@
 """Every use of Lightning's private parts, so that a new release of Lightning has one file to break."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -17,6 +18,39 @@ def put_first(trainer: Trainer, callback: Callback) -> None:
     """Move or add a callback to the front, in a new list, because Lightning is going through the old one."""
     trainer.callbacks = [callback, *(one for one in callbacks_of(trainer) if one is not callback)]  # type: ignore[attr-defined]
     callback.log, callback.log_dict = trainer.lightning_module.log, trainer.lightning_module.log_dict  # type: ignore[attr-defined]
+
+
+def put_before_checkpoints(trainer: Trainer, callback: Callback) -> None:
+    """Move or add a callback to behind all others but those that save checkpoints."""
+    others = [one for one in callbacks_of(trainer) if one is not callback]
+    savers = trainer.checkpoint_callbacks
+    rest = [one for one in others if not any(one is saver for saver in savers)]
+    trainer.callbacks = [*rest, callback, *savers]  # type: ignore[attr-defined]
+
+
+def is_tuning() -> bool:
+    """Tell whether the `fit` that is being torn down was only the Tuner's."""
+    return type(sys.exc_info()[1]).__name__ == "_TunerExitException"
+
+
+def can_validate(trainer: Trainer) -> bool:
+    """Tell whether `fit` has validation batches, whether or not it has come to use them."""
+    return trainer.enable_validation and not trainer.fit_loop.epoch_loop.val_loop.skip
+
+
+def validation_batches(trainer: Trainer) -> Iterator[tuple[Any, int, tuple[Any, ...]]]:
+    """Yield each validation batch of `fit` on its device, its loader's index, and the step's arguments."""
+    loop, module = trainer.fit_loop.epoch_loop.val_loop, trainer.lightning_module
+    assert loop._combined_loader is not None
+    several = loop._is_sequential and loop.num_dataloaders > 1
+    loop._combined_loader.limits = loop.max_batches
+    for batch, number, index in loop._combined_loader:
+        batch = module._on_before_batch_transfer(
+            trainer.precision_plugin.convert_input(batch), dataloader_idx=index
+        )
+        batch = trainer.strategy.batch_to_device(batch, dataloader_idx=index)
+        named = loop._build_kwargs(batch, number, index if several else None)
+        yield batch, index, loop._build_step_args_from_hook_kwargs(named, "validation_step")
 
 
 def logged_step(trainer: Trainer) -> int:

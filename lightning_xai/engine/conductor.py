@@ -1,7 +1,8 @@
 """Runs all observers of a Trainer through each pass, so that their order in the list changes nothing."""
 
 from collections import defaultdict
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -9,19 +10,22 @@ from typing import Any
 import pyarrow as pa
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_xai.engine.faults import Fault, FaultPolicy
+from lightning_xai.engine.faults import Fault, FaultPolicy, sparing_training
 from lightning_xai.engine.observer import BaseObserver, observers_of
 from lightning_xai.engine.passes import Pass
 from lightning_xai.engine.previews import Previews
-from lightning_xai.engine.publisher import Publisher
+from lightning_xai.engine.publisher import Closing, Publisher
 from lightning_xai.engine.ranks import is_sharded, on_first_rank
 from lightning_xai.engine.recording import Recording
+from lightning_xai.engine.retention import relocate
 from lightning_xai.engine.settings import Settings
-from lightning_xai.engine.stages import find_stages
+from lightning_xai.engine.stages import Stage, find_stages
+from lightning_xai.engine.stamp import Stamp, new_name
 from lightning_xai.engine.steps import Step, StepReader
 from lightning_xai.model.isolation import private_randomness
 from lightning_xai.records.ledger import CORE_COLUMNS, with_columns
 from lightning_xai.records.report import Report
+from lightning_xai.records.run import PREVIEWS
 from lightning_xai.render.writers import Pages
 from lightning_xai.tasks.base import TaskModel
 from lightning_xai.tasks.classification.hints import NothingJudged
@@ -32,35 +36,69 @@ class Conductor:
 
     Attributes:
         report: The results of the last validation or test. Ranks other than 0 have only the scalars.
-        faults: Why a callback was skipped in it, by `<callback>/<stage>`.
         due: The observers that took part in it.
+        publisher: Stores and shows the results.
     """
 
-    def __init__(self, trainer: Trainer, recorder: BaseObserver, settings: Settings) -> None:
+    def __init__(self, trainer: Trainer, recorder: BaseObserver, settings: Settings, stamp: Stamp) -> None:
         self.report = Report()
-        self.faults: dict[str, Fault] = {}
         self.due: list[BaseObserver] = []
-        self._trainer, self._recorder = trainer, recorder
+        self._trainer, self._recorder, self._stamp = trainer, recorder, stamp
         self._observers = observers_of(trainer)
         self._settings = _with_wanted_attributes(settings, self._observers)
         unable = [one.name for one in self._observers if one.calls_model and is_sharded(trainer)]
-        self._policy = FaultPolicy(trainer, unable)
-        self._publisher = Publisher(trainer, self._observers, self._policy)
+        self._policy = FaultPolicy(trainer, dict.fromkeys(unable, "the model is sharded over the devices."))
+        self.publisher = Publisher(trainer, self._observers, stamp, settings.keep)
         self._previews: dict[str, Previews] = defaultdict(partial(Previews, settings.previews))
         self._steps = StepReader(trainer, self._settings)
         self._recordings: list[Recording] = []
+        self._faults: dict[str, Fault] = {}  # of the last pass, by `<callback>/<stage>`
+        self._loaders: dict[str, tuple[Any, str]] = {}  # each stage's last loader, and our name for it
         self._listening = ExitStack()
+        self._relocated = False
 
-    def start(self, kind: str, loaders: Any) -> None:
+    @property
+    def able(self) -> list[BaseObserver]:
+        """The observers that have not been left out."""
+        return [one for one in self._observers if one.name not in self._policy.left_out]
+
+    @property
+    def missing(self) -> dict[str, str]:
+        """Why the last pass has no result, by `<callback>/<stage>` or `<callback>/*`. Whole on rank 0."""
+        found = {
+            f"{one.name}/*": f"{one.name} runs every {one.every_n_epochs} epochs, so its value is stale."
+            for one in self._observers
+            if one not in self.due
+        }
+        found |= {f"{name}/*": f"{name} is left out: {why}" for name, why in self._policy.left_out.items()}
+        found |= {key: f"{key} was skipped after {fault.why}" for key, fault in self._faults.items()}
+        return found | {
+            f"{one.name}/{stage}": why for stage, why in self.publisher.lost.items() for one in self.due
+        }
+
+    def start(self, kind: str, loaders: Any, closing: Closing | None = None) -> None:
         """Begin a validation or a test."""
         trainer, rehearsal = self._trainer, self._trainer.sanity_checking
-        self.report, self.faults = Report(), {}
-        able = [one for one in self._observers if one.name not in self._policy.left_out]
-        self.due = [one for one in able if rehearsal or one.is_due(trainer)]
+        self.report, self._faults = Report(), {}
+        self.publisher.start(closing)
+        if trainer.ckpt_path and trainer.state.fn == "fit" and not self._relocated:
+            self._relocated = True
+            with sparing_training(trainer, "The run's earlier passes could not be looked for"):
+                relocate(self._observers, self._stamp.folder, str(trainer.ckpt_path))
+        self.due = [
+            one
+            for one in self.able
+            if (one.name not in closing.done if closing else rehearsal or one.is_due(trainer))
+        ]
         if self.due and self._recorder not in self.due:
             self.due.insert(0, self._recorder)
+        epoch = closing.epoch if closing else trainer.current_epoch
         self._recordings = [
-            Recording(Pass(trainer, self._settings, self._steps.root, stage.name, rehearsal), stage)
+            Recording(
+                Pass(trainer, self._settings, self._steps.root, stage.name, epoch, rehearsal),
+                stage,
+                self._name(stage),
+            )
             for stage in (find_stages(kind, loaders, self._settings.reader.multilabel) if self.due else ())
         ]
         with private_randomness():
@@ -69,10 +107,24 @@ class Conductor:
                     with self._policy.turn(observer, recording.turns):
                         observer.prepare(recording.current)
 
+    def _name(self, stage: Stage) -> str:
+        if self._loaders.get(stage.name, (self,))[0] is not stage.loader:
+            self._loaders[stage.name] = stage.loader, new_name()
+        return self._loaders[stage.name][1]
+
+    @contextmanager
+    def _recorders_turn(self, recordings: Sequence[Recording]) -> Iterator[None]:
+        """Do the Recorder's work for recordings, all of which a fault ends."""
+        with self._policy.turn(self._recorder, recordings[0].turns):
+            yield
+        if fault := recordings[0].turns.faults.get(self._recorder.name):
+            for recording in recordings:
+                recording.turns.faults[self._recorder.name] = fault
+
     def before_step(self, batch: Any, loader: int) -> None:
         """Copy the batch, which the step may change, and start to follow the step."""
         if recordings := self._of_loader(loader):
-            with recordings[0].turns.timed(self._recorder), private_randomness():
+            with self._recorders_turn(recordings), private_randomness():
                 for recording in recordings:
                     for observer in self._working(recording):
                         self._listening.enter_context(observer.listen(recording.current))
@@ -86,13 +138,15 @@ class Conductor:
             return
         with private_randomness(), ExitStack() as cleanup:
             cleanup.callback(self._steps.release)
-            try:
-                with recordings[0].turns.timed(self._recorder):
-                    step, model = self._steps.after(batch, output), None
-            except NothingJudged as error:  # another loader may have the predictions, as for k-NN
-                if len(recordings) == len(self._recordings):
-                    raise
-                recordings[0].refusal = error
+            step = model = None
+            with self._recorders_turn(recordings):
+                try:
+                    step = self._steps.after(batch, output)
+                except NothingJudged as error:  # another loader may have the predictions, as for k-NN
+                    if all(one.stage.index == loader for one in self._recordings):
+                        raise
+                    recordings[0].refusal = error
+            if step is None:
                 return
             for recording in recordings:
                 for observer in self._working(recording):
@@ -103,7 +157,7 @@ class Conductor:
                 self._record(recording, step, model)
 
     def _record(self, recording: Recording, step: Step, model: TaskModel | None) -> None:
-        with recording.turns.timed(self._recorder):
+        with self._recorders_turn([recording]):
             if (batch := recording.record(step, model)) is None:
                 return
             current = recording.current
@@ -121,41 +175,45 @@ class Conductor:
         with private_randomness():
             for recording in self._with_predictions(recordings):
                 self._finish(recording)
+        for recording in recordings:
+            if fault := recording.turns.faults.get(self._recorder.name):
+                self._faults |= {f"{one.name}/{recording.stage.name}": fault for one in self.due}
         self._steps.end_pass()
         if not self._trainer.sanity_checking:
             self._policy.prove(self.due)
-            self._publisher.log(module, self.report.scalars)
+            self.publisher.log(module, self.report.scalars)
 
     def _with_predictions(self, recordings: list[Recording]) -> list[Recording]:
         """Gather each recording, and return those that have predictions."""
         filled = []
         for recording in recordings:
-            with recording.turns.timed(self._recorder):
-                filled += [recording] * recording.close()
+            with self._recorders_turn([recording]):
+                filled += [recording] * recording.close(self._recorder.name)
         # Unjudged outputs of another width than the judged ones are features, and not scores.
         widths = {len(one.current.class_names) for one in filled if one.judged}
         kept = [one for one in filled if not widths or len(one.current.class_names) in widths]
         for recording in recordings:
             if recording.refusal and not kept:
-                raise recording.refusal
-            if recording not in kept and (recording.refusal or recording in filled):
+                with self._recorders_turn([recording]):
+                    raise recording.refusal
+            elif recording not in kept and (recording.refusal or recording in filled):
                 self._policy.tell(f"{recording.stage.name} is left out: its steps judge no predictions.")
         return kept
 
     def _finish(self, recording: Recording) -> None:
-        with recording.turns.timed(self._recorder):
-            current = recording.current
-            previews = None if current.rehearsal else self._previews[current.stage].collect(current)
+        current, previews = recording.current, PREVIEWS.empty_table()
+        with recording.turns.timed(self._recorder), sparing_training(self._trainer, "The previews are lost"):
+            previews = previews if current.rehearsal else self._previews[current.stage].collect(current)
         for observer in self._working(recording):
             with self._policy.turn(observer, recording.turns):
                 observer.finish(current)
         scalars, faults = on_first_rank(self._trainer, partial(self._conclude, recording, previews))
         self.report.scalars.update(scalars)
         self._policy.note(faults)
-        self.faults |= {f"{name}/{current.stage}": fault for name, fault in faults.items()}
+        self._faults |= {f"{name}/{current.stage}": fault for name, fault in faults.items()}
 
     def _conclude(
-        self, recording: Recording, previews: pa.Table | None
+        self, recording: Recording, previews: pa.Table
     ) -> tuple[dict[str, float], dict[str, Fault]]:
         turns, derived = recording.turns, {}
         for observer in self._working(recording):
@@ -173,9 +231,10 @@ class Conductor:
                 stored_only[observer.name] = own.columns
                 report.include(replace(own, columns={}), prefix)
         report.ledgers[current.stage] = with_columns(current.ledger, stored_only)
-        if previews is not None:
+        if self._working(recording) and not current.rehearsal:
             with turns.timed(self._recorder):
-                self._publisher.write(current, report, pages, previews, self._working(recording))
+                faults = self._policy.left_out | {name: fault.why for name, fault in turns.faults.items()}
+                self.publisher.write(current, report, pages, previews, self._working(recording), faults)
         for observer in self._working(recording):
             report.scalars[f"{observer.name}/{current.stage}/seconds"] = turns.seconds[observer.name]
         self.report.include(report)
@@ -190,26 +249,30 @@ class Conductor:
             "Recorder(inputs=...) picks the field that they are about."
         )
 
-    def publish(self) -> None:
-        """Complete the stored passes, and show them."""
-        self._publisher.publish()
-
     def close(self) -> None:
-        """End the Trainer's call, also after an exception."""
+        """Stop following the step, at the end of the Trainer's call or after an exception."""
         self._steps.stop()
         self._listening.close()
-        self._publisher.close()
+        self.publisher.close()
 
     def _of_loader(self, loader: int) -> list[Recording]:
-        return [recording for recording in self._recordings if recording.stage.index == loader]
+        return [
+            recording
+            for recording in self._recordings
+            if recording.stage.index == loader and self._working(recording)
+        ]
 
     def _working(self, recording: Recording) -> list[BaseObserver]:
-        return [observer for observer in self.due if observer.name not in recording.turns.faults]
+        faults = recording.turns.faults
+        return [] if self._recorder.name in faults else [one for one in self.due if one.name not in faults]
 
 
 def _with_wanted_attributes(settings: Settings, observers: list[BaseObserver]) -> Settings:
     """Also read the fields of the batch that a callback slices by, and that nobody has listed."""
     wanted = {name for observer in observers for name in observer.wanted_attributes() if "/" not in name}
+    settings = replace(
+        settings, metadata=settings.metadata and settings.metadata.spelled(wanted - {*CORE_COLUMNS})
+    )
     listed, joined = settings.reader.attributes, settings.metadata.names if settings.metadata else ()
     attributes = {**listed, **{name: name for name in sorted(wanted - {*CORE_COLUMNS, *listed, *joined})}}
     return replace(settings, reader=replace(settings.reader, attributes=attributes))

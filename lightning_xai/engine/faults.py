@@ -11,7 +11,6 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_xai.engine.observer import BaseObserver
-from lightning_xai.model.batching import out_of_memory
 from lightning_xai.records.ledger import SampleMismatch
 
 
@@ -45,20 +44,16 @@ class Turns:
 
 
 class FaultPolicy:
-    """A mistake in the set-up raises. Any other fault during training costs only that callback's pass.
+    """A fault raises until training has begun. From then on it costs only that callback's pass.
 
     Attributes:
-        left_out: The optional callbacks that cannot work on this model or its data.
+        left_out: The optional callbacks that cannot work on this model or its data, and why.
     """
 
-    def __init__(self, trainer: Trainer, left_out: Iterable[str]) -> None:
-        self._trainer, self.left_out = trainer, set(left_out)
+    def __init__(self, trainer: Trainer, left_out: Mapping[str, str]) -> None:
+        self._trainer, self.left_out = trainer, dict(left_out)
         self._proven: set[str] = set()
         self._told: set[str] = set()
-
-    @property
-    def _training(self) -> bool:
-        return self._trainer.state.fn == "fit" and not self._trainer.sanity_checking
 
     @contextmanager
     def turn(self, observer: BaseObserver, turns: Turns) -> Iterator[None]:
@@ -67,11 +62,10 @@ class FaultPolicy:
             with turns.timed(observer):
                 yield
         except Exception as error:
-            later = observer.name in self._proven and not isinstance(error, SampleMismatch)
-            if observer.optional and not later:
+            if observer.optional and (observer.name not in self._proven or isinstance(error, SampleMismatch)):
                 turns.faults[observer.name] = Fault(str(error), lasting=True)
                 return
-            if not self._training or not (later or out_of_memory(error) or isinstance(error, OSError)):
+            if not _is_training(self._trainer):
                 raise
             fault = turns.faults[observer.name] = Fault(f"{type(error).__name__}: {error}")
             where = f"{observer.name} is skipped in epoch {self._trainer.current_epoch}"
@@ -82,7 +76,7 @@ class FaultPolicy:
         for name, fault in faults.items():
             if fault.lasting and name not in self.left_out:
                 self.tell(f"{name} is left out: {fault.why}")
-                self.left_out.add(name)
+                self.left_out[name] = fault.why
 
     def tell(self, message: str) -> None:
         """Say once what our results do not cover."""
@@ -94,13 +88,19 @@ class FaultPolicy:
         """Note that observers have been through a whole pass, so that their set-up is right."""
         self._proven.update(observer.name for observer in observers)
 
-    @contextmanager
-    def writing(self, folder: str) -> Iterator[None]:
-        """Deal with a disk that fails."""
-        try:
-            yield
-        except OSError as error:
-            if not self._training:
-                raise
-            where = f"The results of epoch {self._trainer.current_epoch} could not be written to {folder}"
-            warnings.warn(f"{where}. {error}", RuntimeWarning, stacklevel=1)
+
+@contextmanager
+def sparing_training(trainer: Trainer, what: str) -> Iterator[list[str]]:
+    """Turn a failure during `fit`, as of a disk or an upload, into a warning. The list then holds it."""
+    failure: list[str] = []
+    try:
+        yield failure
+    except Exception as error:
+        if not _is_training(trainer):
+            raise
+        failure.append(f"{what}. {type(error).__name__}: {error}")
+        warnings.warn(failure[0], RuntimeWarning, stacklevel=1)
+
+
+def _is_training(trainer: Trainer) -> bool:
+    return trainer.state.fn == "fit" and not trainer.sanity_checking

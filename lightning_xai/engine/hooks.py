@@ -10,6 +10,7 @@ from lightning_xai.engine.conductor import Conductor
 from lightning_xai.engine.observer import BaseObserver, observers_of
 from lightning_xai.engine.ranks import is_sharded
 from lightning_xai.engine.settings import Settings
+from lightning_xai.engine.stamp import Stamp
 from lightning_xai.records.report import Report
 
 
@@ -33,7 +34,7 @@ class HookHost(BaseObserver):
         fresh = {"conductor": None, "last_report": Report(), "_until_the_end": ExitStack()}
         return super().__getstate__() | fresh
 
-    def open(self, trainer: Trainer) -> None:
+    def open(self, trainer: Trainer, stamp: Stamp) -> None:
         """Get ready for one call of the Trainer."""
         observers = observers_of(trainer)
         names = [observer.name for observer in observers]
@@ -49,7 +50,7 @@ class HookHost(BaseObserver):
                 "Train with the callbacks that only read predictions, and run the others "
                 "on the checkpoint with lightning_xai.evaluate."
             )
-        self.conductor = Conductor(trainer, self, self.settings)
+        self.conductor = Conductor(trainer, self, self.settings, stamp)
         self._until_the_end.callback(self.conductor.close)
         if any(observer.calls_model for observer in observers):
             # A tensor that the model caches under inference mode cannot take part in a gradient.
@@ -102,7 +103,7 @@ class HookHost(BaseObserver):
         self._running.finish(pl_module)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._running.publish()
+        self._running.publisher.publish()
 
     on_test_batch_start = on_validation_batch_start
     on_test_batch_end = on_validation_batch_end

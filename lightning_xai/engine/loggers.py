@@ -13,6 +13,7 @@ from lightning_xai.render.markdown import cells
 from lightning_xai.render.writers import Pages
 
 _NOT_FOR_MLFLOW = re.compile(r"[^a-zA-Z0-9_/. -]")
+_LONGEST_FOR_MLFLOW = 240  # of 250, with room for a logger's prefix
 
 
 def _is(logger: Any, name: str) -> bool:
@@ -20,13 +21,15 @@ def _is(logger: Any, name: str) -> bool:
 
 
 def would_alter(logger: Any, name: str) -> bool:
-    """Tell whether a logger would drop characters from a scalar's name, and so could merge two."""
-    return _is(logger, "MLFlowLogger") and bool(_NOT_FOR_MLFLOW.search(name))
+    """Tell whether a logger would refuse a scalar's name, or drop characters and so could merge two."""
+    return _is(logger, "MLFlowLogger") and (
+        len(name) > _LONGEST_FOR_MLFLOW or bool(_NOT_FOR_MLFLOW.search(name))
+    )
 
 
 def _for_mlflow(name: str) -> str:
     spelled = name.replace("=", " is ").replace("&", " and ")
-    if _NOT_FOR_MLFLOW.search(spelled) or re.search(" (is|and) ", name):
+    if _NOT_FOR_MLFLOW.search(spelled) or re.search(" (is|and) ", name) or len(spelled) > _LONGEST_FOR_MLFLOW:
         return f"{_NOT_FOR_MLFLOW.sub('_', spelled)[:230]} {hash_text(name) % 16**8:08x}"
     return spelled
 

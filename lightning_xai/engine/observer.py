@@ -2,18 +2,21 @@
 
 import warnings
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_xai.engine.compat import callbacks_of
 from lightning_xai.engine.passes import Pass
 from lightning_xai.engine.samples import Batch
+from lightning_xai.records.files import FORMAT_VERSION, DamagedFile
 from lightning_xai.records.names import check_count, escape
 from lightning_xai.records.report import Report
-from lightning_xai.records.run import FORMAT_VERSION, StoredPass, load_pass
+from lightning_xai.records.run import StoredPass, load_pass
+
+T = TypeVar("T")
 
 
 class XAICallback(Callback):
@@ -134,39 +137,62 @@ class BaseObserver(XAICallback):
 
     def remember(self, stored: StoredPass) -> None:
         """Note a pass that it reported on, for later passes to compare with."""
-        entry = {"location": stored.location, "epoch": stored.epoch}
         passes = self.state.get("passes", {})
-        self.state["passes"] = passes | {stored.stage: [*passes.get(stored.stage, []), entry]}
+        self.state["passes"] = passes | {stored.stage: [*passes.get(stored.stage, []), entry_of(stored)]}
 
     def history(self, current: Pass) -> list[dict[str, Any]]:
         """Return the `location` and `epoch` of its earlier passes of this stage, oldest first."""
-        return [] if current.rehearsal else self._passes(current.stage)
+        return [] if current.rehearsal else self.passes(current.stage)
 
-    def _passes(self, stage: str) -> list[dict[str, Any]]:
+    def passes(self, stage: str) -> list[dict[str, Any]]:
+        """Return the passes of a stage that it remembers."""
         return list(self.state.get("passes", {}).get(stage, []))
 
     def needs(self, stage: str) -> list[dict[str, Any]]:
         """Return the earlier passes that its next numbers depend on, which must not be deleted."""
-        return self._passes(stage)[-1:]
+        return self.passes(stage)[-1:]
 
     def forget(self, stage: str, location: str) -> None:
         """Drop a pass that has been deleted."""
-        if passes := self._passes(stage):
+        if passes := self.passes(stage):
             self.state["passes"] = self.state["passes"] | {
                 stage: [p for p in passes if p["location"] != location]
             }
 
-    def recall(self, entry: Mapping[str, Any]) -> StoredPass | None:
-        """Open an earlier pass, or say that it is gone."""
-        stored = load_pass(entry["location"])
-        if stored is None:
+    def recall(
+        self, entry: Mapping[str, Any], read: Callable[[StoredPass], T], needed: bool = True
+    ) -> T | None:
+        """Return what `read` makes of an earlier pass.
+
+        If that is gone or damaged, say so where it is needed.
+        """
+        why = f"{entry['location']} is gone. Keep the log directory of a run that you resume."
+        try:
+            if (stored := open_entry(entry)) is not None:
+                return read(stored)
+        except (DamagedFile, FileNotFoundError) as error:
+            why = str(error)
+        if needed:
             warnings.warn(
-                f"{self.name} cannot compare with epoch {entry['epoch']}: {entry['location']} is gone. "
-                "Keep the log directory of a run that you resume.",
-                RuntimeWarning,
-                stacklevel=1,
+                f"{self.name} cannot compare with epoch {entry['epoch']}: {why}", RuntimeWarning, stacklevel=1
             )
-        return stored
+        return None
+
+
+def entry_of(stored: StoredPass) -> dict[str, Any]:
+    """Return what a callback's state holds of a pass."""
+    return {"location": stored.location, "epoch": stored.epoch, "identity": stored.identity}
+
+
+def open_entry(entry: Mapping[str, Any]) -> StoredPass | None:
+    """Return a remembered pass, or None if it is gone or damaged, or another has taken its place."""
+    try:
+        stored = load_pass(entry["location"])
+    except (DamagedFile, OSError):
+        return None
+    if stored is None or "identity" in entry:
+        return stored if stored and stored.identity == entry["identity"] else None
+    return stored if (stored.epoch, stored.run) == (entry["epoch"], "") else None  # format 1
 
 
 def observers_of(trainer: Trainer) -> list[BaseObserver]:

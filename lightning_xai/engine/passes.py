@@ -15,7 +15,8 @@ from lightning_xai.engine.samples import Reservoir, Sample, stack_inputs
 from lightning_xai.engine.settings import Settings
 from lightning_xai.model.batching import chunks
 from lightning_xai.model.pixels import PixelSpace
-from lightning_xai.records.ledger import NO_PREDICTION
+from lightning_xai.records.ledger import NO_PREDICTION, PAIRING_COLUMNS, share_samples
+from lightning_xai.records.run import StoredPass
 from lightning_xai.tasks.base import TaskModel
 
 T = TypeVar("T")
@@ -31,6 +32,7 @@ class Pass:
         settings: The Recorder's.
         root: The user's module.
         stage: `val` or `test`, with the loader's name or index where there are several.
+        epoch: The Trainer's epoch.
         rehearsal: Whether this is the sanity check, of which nothing is logged or kept.
         class_names: A name per class, once a batch has been seen.
         has_pictures: Whether the samples can be drawn, which texts and rows of a table cannot.
@@ -44,6 +46,7 @@ class Pass:
     settings: Settings
     root: nn.Module
     stage: str
+    epoch: int
     rehearsal: bool
     class_names: list[str] = field(default_factory=list)
     has_pictures: bool = False
@@ -52,11 +55,6 @@ class Pass:
     reservoirs: dict[str, Reservoir] = field(default_factory=dict)
     models: dict[int, TaskModel] = field(default_factory=dict)
     _states: dict[tuple[str, type], Any] = field(default_factory=dict)
-
-    @property
-    def epoch(self) -> int:
-        """The Trainer's epoch."""
-        return self.trainer.current_epoch
 
     @property
     def space(self) -> PixelSpace:
@@ -118,3 +116,7 @@ class Pass:
 
         merged = {index: result for part in together(self.trainer, my_part) for index, result in part.items()}
         return [merged[index] for index in range(len(samples))]
+
+    def has_samples_of(self, stored: StoredPass) -> bool:
+        """Tell whether the ids that it shares with an earlier pass are of the same samples."""
+        return share_samples(self.ledger, stored.ledger(list(PAIRING_COLUMNS)))

@@ -1,38 +1,24 @@
 """Storing the results of a pass, and handing them to the Trainer's loggers."""
 
-import uuid
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
 import pyarrow as pa
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_xai.engine.compat import logged_step
-from lightning_xai.engine.faults import FaultPolicy
+from lightning_xai.engine.faults import sparing_training
 from lightning_xai.engine.loggers import send_pages, send_scalars
 from lightning_xai.engine.observer import BaseObserver
 from lightning_xai.engine.passes import Pass
-from lightning_xai.engine.ranks import on_first_rank
+from lightning_xai.engine.retention import retain
 from lightning_xai.engine.scalars import log_scalars, users_scalars, withdraw_scalars
+from lightning_xai.engine.stamp import Stamp, new_name
 from lightning_xai.records.report import ALARM, Report, Thumbnail
-from lightning_xai.records.run import StoredPass, commit_pass, new_pass, write_pass, xai_folder
+from lightning_xai.records.run import StoredPass, commit_pass, new_pass, write_pass
 from lightning_xai.render.writers import Pages
-
-
-def run_folder(trainer: Trainer) -> str:
-    """Return the folder of the stored run. All ranks must call it."""
-    folder, logger = trainer.log_dir or trainer.default_root_dir, trainer.logger
-    if logger is not None and logger.log_dir is None and type(logger).__name__ != "DummyLogger":
-        # Such a logger's runs share one `log_dir`, and each has its own folder below, beside its checkpoints.
-        folder = on_first_rank(trainer, lambda: f"{folder}/{_own_folder(logger)}")
-    return xai_folder(folder)
-
-
-def _own_folder(logger: Any) -> str:
-    getattr(logger, "experiment", None)  # a run has no version until it has started
-    return f"{logger.name}/{logger.version}"
 
 
 def show(trainer: Trainer, pages: Pages, folder: str, step: int) -> bool:
@@ -43,21 +29,55 @@ def show(trainer: Trainer, pages: Pages, folder: str, step: int) -> bool:
     return not any(taken)
 
 
+@dataclass(frozen=True)
+class Closing:
+    """A pass that we run ourselves when `fit` has ended.
+
+    Attributes:
+        epoch: The last one that the weights were trained in.
+        done: The callbacks that have seen these weights already.
+        aside: Whether the weights are the best checkpoint's, so that the pass is no part of the history.
+    """
+
+    epoch: int
+    done: frozenset[str]
+    aside: bool
+
+
 class Publisher:
     """Serves one call of the Trainer. A pass is written at its end, and completed once it is logged.
 
     Attributes:
-        folder: That of the stored run.
+        stored: The passes of the last validation or test. Only rank 0 has them.
+        lost: Why one of them could not be stored, by its stage.
     """
 
-    def __init__(self, trainer: Trainer, observers: Sequence[BaseObserver], policy: FaultPolicy) -> None:
-        self.folder = run_folder(trainer)
-        self._trainer, self._observers, self._policy = trainer, observers, policy
-        self._call = uuid.uuid4().hex[:12]
+    def __init__(
+        self, trainer: Trainer, observers: Sequence[BaseObserver], stamp: Stamp, keep: int | None
+    ) -> None:
+        self.stored: list[StoredPass] = []
+        self.lost: dict[str, str] = {}
+        self._trainer, self._observers, self._stamp, self._keep = trainer, observers, stamp, keep
+        self._call = new_name()
+        self._closing: Closing | None = None
+        self._earlier: dict[str, float] = {}  # the scalars of the same weights, before a closing pass
         self._written: list[tuple[StoredPass, Pages]] = []
         self._unlogged: dict[str, float] = {}
         self._overflow: set[str] = set()
         self._told_where = False
+
+    def start(self, closing: Closing | None) -> None:
+        """Begin a validation or a test."""
+        repeats = closing is not None and closing.done and not closing.aside
+        self._earlier = {name: v for one in self.stored for name, v in one.scalars.items()} if repeats else {}
+        self.stored, self.lost, self._written, self._closing = [], {}, [], closing
+
+    @contextmanager
+    def _storing(self, stage: str, epoch: int) -> Iterator[None]:
+        what = f"The results of epoch {epoch} could not be written to {self._stamp.folder}"
+        with sparing_training(self._trainer, what) as failure:
+            yield
+        self.lost |= dict.fromkeys([stage] * len(failure), "".join(failure))
 
     def write(
         self,
@@ -66,14 +86,16 @@ class Publisher:
         pages: Pages,
         previews: pa.Table,
         reporters: Sequence[BaseObserver],
+        faults: Mapping[str, str],
     ) -> None:
         """Write the data of a pass. Runs on rank 0."""
-        with self._policy.writing(self.folder):
-            ordered = sorted(report.findings.items(), key=lambda item: ALARM not in item[0])
+        with self._storing(current.stage, current.epoch):
+            said = report.findings | {name: f"{name} did not run: {why}" for name, why in faults.items()}
+            ordered = sorted(said.items(), key=lambda item: ALARM not in item[0])
             lines = [Thumbnail(None, [line], "wrong" if ALARM in name else "plain") for name, line in ordered]
             pages.add_overview(f"{current.stage}/findings", f"Findings, epoch {current.epoch}", lines)
             stored = StoredPass(
-                location=new_pass(self.folder),
+                location=new_pass(self._stamp.folder),
                 stage=current.stage,
                 epoch=current.epoch,
                 step=0,
@@ -85,32 +107,53 @@ class Publisher:
                 findings=report.findings,
                 series=f"{self._call}-{current.stage}",
                 signed=[one.name for one in reporters if one.signed],
+                run=self._stamp.run,
+                weights=self._stamp.weights,
+                faults=dict(faults),
+                aside=self._closing is not None and self._closing.aside,
             )
             write_pass(stored, report.ledgers[current.stage], report, previews)
             self._written.append((stored, pages))
 
     def log(self, module: LightningModule, scalars: Mapping[str, float]) -> None:
-        """Log the scalars of all stages, on every rank."""
-        self._unlogged = log_scalars(module, scalars)
-        self._overflow.update(self._unlogged)
+        """Log the scalars of all stages, on every rank. Those of a closing pass go to the loggers alone."""
+        if self._closing is None:
+            self._unlogged = log_scalars(module, scalars)
+            self._overflow.update(self._unlogged)
+        elif not self._closing.aside:
+            self._unlogged = {name: value for name, value in scalars.items() if name not in self._earlier}
 
     def publish(self) -> None:
         """Complete the written passes, now that the user's own scalars are current, and show them."""
-        written, unlogged, step = self._written, self._unlogged, logged_step(self._trainer)
-        self._written, self._unlogged = [], {}
-        for logger in self._trainer.loggers if unlogged else ():
-            send_scalars(logger, unlogged, step)
-        users = users_scalars(self._trainer, {observer.name for observer in self._observers})
+        trainer, step = self._trainer, logged_step(self._trainer)
+        written, unlogged, self._written, self._unlogged = self._written, self._unlogged, [], {}
+        for logger in trainer.loggers if unlogged else ():
+            with sparing_training(trainer, f"{type(logger).__name__} has not taken our scalars"):
+                send_scalars(logger, unlogged, step)
+        users = users_scalars(trainer) if self._closing is None else {}
         for stored, pages in written:
-            with self._policy.writing(self.folder):
-                commit_pass(stored := replace(stored, step=step, scalars=users | stored.scalars))
-                # The Recorder comes last, so that it deletes nothing that another has just come to need.
-                for observer in sorted(self._observers, key=lambda observer: observer.kind == "Recorder"):
-                    if observer.name in stored.callbacks:
-                        observer.remember(stored)
-                if show(self._trainer, pages, f"{stored.location}/pages", step) and not self._told_where:
-                    self._told_where = True
-                    rank_zero_info(f"No logger takes pictures and tables: they are in {self.folder}/passes")
+            with self._storing(stored.stage, stored.epoch):
+                earlier = {
+                    n: v for n, v in self._earlier.items() if f"/{stored.stage}/" in n or "/val" not in n
+                }
+                scalars = earlier | {name: float(value) for name, value in users.items()} | stored.scalars
+                commit_pass(stored := replace(stored, step=step, scalars=scalars))
+                self.stored.append(stored)
+            if stored.stage not in self.lost and not stored.aside:
+                self._pass_on(stored, pages)
+
+    def _pass_on(self, stored: StoredPass, pages: Pages) -> None:
+        trainer, folder = self._trainer, self._stamp.folder
+        with sparing_training(trainer, f"Epoch {stored.epoch} could not be added to the run's history"):
+            for observer in self._observers:
+                if observer.name in stored.callbacks:
+                    observer.remember(stored)
+            if self._keep is not None:
+                retain(stored.stage, self._keep, self._observers, self._stamp)
+        with sparing_training(trainer, f"The pictures and tables of epoch {stored.epoch} could not be shown"):
+            if show(trainer, pages, f"{stored.location}/pages", stored.step) and not self._told_where:
+                self._told_where = True
+                rank_zero_info(f"No logger takes pictures and tables: they are in {folder}/passes")
 
     def close(self) -> None:
         """End the Trainer's call."""

@@ -12,13 +12,14 @@ from torch import Tensor
 from lightning_xai.engine.faults import Fault, Turns
 from lightning_xai.engine.identity import Order, number_twins
 from lightning_xai.engine.passes import Pass
-from lightning_xai.engine.ranks import gather
+from lightning_xai.engine.ranks import together
 from lightning_xai.engine.reading import IGNORED_LABEL
 from lightning_xai.engine.samples import Batch, Reservoir
 from lightning_xai.engine.stages import Stage
 from lightning_xai.engine.steps import Step
+from lightning_xai.model.fingerprints import sample_fingerprints
 from lightning_xai.records.columns import id_keys, repeated, scramble
-from lightning_xai.records.ledger import LedgerBuilder, column, stack
+from lightning_xai.records.ledger import NAMED, SAMPLES, LedgerBuilder, column, stack
 from lightning_xai.tasks.base import TaskModel
 from lightning_xai.tasks.classification.task import count_classes
 
@@ -51,7 +52,8 @@ class Recording:
         refusal: Why its steps show no predictions, if they do not.
     """
 
-    def __init__(self, current: Pass, stage: Stage) -> None:
+    def __init__(self, current: Pass, stage: Stage, loader_name: str) -> None:
+        self._loader_name = loader_name
         self.current, self.stage = current, stage
         self.turns = Turns()
         self.judged = False
@@ -92,7 +94,8 @@ class Recording:
         if settings.metadata:
             reading = reading.joined(settings.metadata.lookup(ids), settings.metadata_groups)
         groups = {} if reading.groups is None else {"group": reading.groups}
-        self._rows.append({"id": ids, **vars(results), **groups, **reading.attributes, _POSITION: positions})
+        known = {"id": ids, **vars(results), "fingerprint": sample_fingerprints(reading.inputs)}
+        self._rows.append({**known, **groups, **reading.attributes, _POSITION: positions})
         return Batch(
             reading.inputs,
             reading.labels,
@@ -132,13 +135,12 @@ class Recording:
         known = self.current.class_names  # episodes can differ in their number of classes
         return known if len(known) >= count else list(given or map(str, range(count)))
 
-    def close(self) -> bool:
-        """Gather all ranks' rows and kept samples into the pass. Return whether it has any samples."""
-        current = self.current
-        measured = {owner: builder.build() for owner, builder in self._measured.items()}
-        mine = _Share(
-            self._rows.build(),
-            measured,
+    def _share(self) -> _Share:
+        current, rows, measured = self.current, self._rows, self._measured
+        self._rows, self._measured = LedgerBuilder(), defaultdict(LedgerBuilder)
+        return _Share(
+            rows.build(),
+            {owner: builder.build() for owner, builder in measured.items()},
             current.reservoirs,
             self.turns.faults,
             current.class_names,
@@ -146,11 +148,14 @@ class Recording:
             current.other_inputs,
             self.judged,
         )
-        self._rows, self._measured = LedgerBuilder(), defaultdict(LedgerBuilder)
-        shares = gather(current.trainer, mine)
+
+    def close(self, recorder: str) -> bool:
+        """Gather all ranks' rows and kept samples into the pass. Return whether it is whole and not empty."""
+        current = self.current
+        shares = together(current.trainer, self._share)
         self.turns.faults = {name: fault for share in shares for name, fault in share.faults.items()}
         shares = [share for share in shares if len(share.rows)]
-        if not shares:
+        if not shares or recorder in self.turns.faults:
             return False
         if not self._order.sharded and _saw_the_same([column(share.rows, "id") for share in shares]):
             shares = shares[:1]
@@ -185,7 +190,13 @@ class Recording:
                     "dataset has several workers, shard it over them."
                 )
             ledger = ledger.set_column(0, "id", number_twins(ids))
-        return ledger
+        # Ids that count from 0 or 1 are positions, which two different sets of samples share.
+        counted = (
+            pa.types.is_integer(ids.type) and np.ptp(np.asarray(ids)) < len(ids) and np.min(ids) in (0, 1)
+        )
+        return ledger.replace_schema_metadata(
+            {SAMPLES: self._loader_name, NAMED: "yes" * (given and not counted)}
+        )
 
 
 def _saw_the_same(ids: list[pa.Array]) -> bool:

@@ -7,6 +7,8 @@ from lightning.pytorch import LightningModule, Trainer
 
 from lightning_xai.engine.compat import is_spawned
 from lightning_xai.engine.loggers import would_alter
+from lightning_xai.engine.observer import observers_of
+from lightning_xai.engine.ranks import gather
 
 _MOST_LOGGED = 1000  # each `self.log` makes a Metric, which is slow for the slices of a thousand classes
 _MOST_LOGGED_SPAWNED = 100  # `ddp_spawn` returns its scalars through a pipe, and hangs if they fill it
@@ -47,10 +49,34 @@ def withdraw_scalars(trainer: Trainer, names: Iterable[str]) -> None:
         trainer.callback_metrics.pop(name, None)
 
 
-def users_scalars(trainer: Trainer, ours: set[str]) -> dict[str, float]:
-    """Return the values that the user has logged, given the names of our callbacks."""
+class UsersScalars:
+    """Tells which of the user's scalars are new. Lightning keeps old values, so only a new tensor is one."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._seen: dict[str, torch.Tensor] = {}
+        self.names: set[str] = set()
+
+    def fresh(self) -> dict[str, list[float]]:
+        """Return each rank's value of those that were logged since the last look. All ranks must call it."""
+        old, self._seen = self._seen, users_scalars(self._trainer)
+        mine = {
+            name: float(value)
+            for name, value in self._seen.items()
+            if name not in old or value.data_ptr() != old[name].data_ptr()
+        }
+        found: dict[str, list[float]] = {}
+        for name, value in (item for own in gather(self._trainer, mine) for item in own.items()):
+            found.setdefault(name, []).append(value)
+        self.names.update(found)
+        return found
+
+
+def users_scalars(trainer: Trainer) -> dict[str, torch.Tensor]:
+    """Return the values that the user has logged."""
+    ours = {observer.name for observer in observers_of(trainer)}
     return {
-        name: float(value)
+        name: value
         for name, value in trainer.callback_metrics.items()
         if not ("/" in name and name.partition("/")[0] in ours) and value.numel() == 1
     }

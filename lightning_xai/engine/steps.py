@@ -158,7 +158,7 @@ class StepReader:
         found = following.finder.find(trace, before, output)
         head, count = found.head, len(found.scores)
         labels = labels_of(found.labels, before.labels, settings.reader, count, batch)
-        ignored = settings.ignore_index if settings.ignore_index is not None else head and ignored_index(head)
+        ignored = ignored_index(head) if head and settings.ignore_index is None else settings.ignore_index
         classes = without_ignored(labels.classes, ignored, found.signed)
         inputs = inputs_of(
             head, before.inputs, settings.reader.inputs is not None, labels.fields, labels.size
@@ -169,7 +169,7 @@ class StepReader:
         layout = Layout.of(samples, self.root)
         whole = count == size and np.array_equal(rows, np.arange(size))
         reading = Reading.of(layout.standard(samples), classes, before.columns, None if whole else rows)
-        course = head and Course.of(trace, head, inputs.value, labels.fields, labels.size)
+        course = Course.of(trace, head, inputs.value, labels.fields, labels.size) if head else None
         others = [value for value in course.extras if value not in labels.fields] if course else []
         step = Step(
             reading,

@@ -118,3 +118,13 @@ def without_reentrant_checkpoints() -> Iterator[None]:
         yield
     finally:
         module.CheckpointFunction = original
+
+
+def persistent_buffers(model: nn.Module) -> list[Tensor]:
+    """Return the buffers that a checkpoint would hold, without running the model's hooks for saving."""
+    return [
+        buffer
+        for module in model.modules()
+        for name, buffer in module.named_buffers(recurse=False)
+        if name not in module._non_persistent_buffers_set
+    ]

@@ -1,6 +1,8 @@
 """Contexts that leave the user's model and random state as they were."""
 
+import copy
 import random
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -130,3 +132,35 @@ class Overrides:
 
     def __exit__(self, *error: object) -> None:
         self.remove(self._methods)
+
+
+_MODULES_OWN = frozenset(vars(nn.Module()))
+
+
+@contextmanager
+def attributes_kept(model: nn.Module) -> Iterator[None]:
+    """Let the block work on copies of each module's lists, dicts and tensors, such as a metric's state."""
+    saved = [(vars(module), dict(vars(module))) for module in model.modules()]
+    copies: dict[int, Any] = {}
+    try:
+        for own, before in saved:
+            own.update(
+                {name: _copy(value, copies) for name, value in before.items() if name not in _MODULES_OWN}
+            )
+        yield
+    finally:
+        for own, before in saved:
+            own.clear()
+            own.update(before)
+
+
+def _copy(value: Any, copies: dict[int, Any]) -> Any:
+    if id(value) in copies:
+        return copies[id(value)]
+    if type(value) is Tensor or isinstance(value, np.ndarray):
+        copies[id(value)] = value.detach().clone() if isinstance(value, Tensor) else value.copy()
+    elif type(value) in (list, dict, set, deque, defaultdict, OrderedDict, Counter):
+        copies[id(value)] = own = copy.copy(value)
+        for key in list(own) if isinstance(own, dict) else () if isinstance(own, set) else range(len(own)):
+            own[key] = _copy(own[key], copies)
+    return copies.get(id(value), value)

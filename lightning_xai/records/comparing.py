@@ -1,5 +1,6 @@
 """Two stored passes side by side, by sample id."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,10 +9,10 @@ import pyarrow as pa
 
 from lightning_xai.records import ledger
 from lightning_xai.records.columns import group_codes
+from lightning_xai.records.names import escape
 from lightning_xai.records.pairing import PairedTable, paired_by_slice, paired_errors
 from lightning_xai.records.run import StoredPass
-
-_PAIRED_COLUMNS = ["id", "label", "prediction", "confidence"]
+from lightning_xai.stats.paired import difference
 
 
 def slice_columns(rows: pa.Table, callback: str) -> list[pa.DictionaryArray]:
@@ -37,7 +38,7 @@ class Comparison:
             SampleMismatch: If they are about other samples.
         """
         rows = a.ledger()
-        others = ledger.align(rows, b.ledger(_PAIRED_COLUMNS), "the other pass")
+        others = ledger.align(rows, b.ledger(), "the other pass")
         overall = paired_errors(ledger.correct(rows), ledger.correct(others), groups=ledger.groups(rows))
         return Comparison(a, b, rows, others, overall)
 
@@ -55,17 +56,30 @@ class Comparison:
         return [_line("all", self.overall), *sorted(lines, key=lambda line: line["difference"])]
 
     def conditions(self) -> list[dict[str, Any]]:
-        """Return each pass's accuracy under each condition that either has."""
-        lines: dict[str, dict[str, Any]] = {}
-        for side, stored in (("accuracy_a", self.a), ("accuracy_b", self.b)):
+        """Return each pass's accuracy under each condition that either has, paired where both have it."""
+        answers: dict[str, dict[str, np.ndarray]] = defaultdict(dict)
+        for side, stored, rows in (("a", self.a, self.rows), ("b", self.b, self.others)):
             for callback in stored.named("Interventions"):
-                for row in stored.table(f"{callback}/{stored.stage}/table").to_pylist():
-                    name = (
-                        row["condition"] if callback == "interventions" else f"{callback}: {row['condition']}"
-                    )
-                    blank = {"condition": name, "accuracy_a": None, "accuracy_b": None}
-                    lines.setdefault(name, blank)[side] = row["accuracy"]
-        return list(lines.values())
+                for condition in stored.table(f"{callback}/{stored.stage}/table")["condition"].to_pylist():
+                    name = condition if callback == "interventions" else f"{callback}: {condition}"
+                    predicted = ledger.values(rows, f"{callback}/{escape(condition)}/prediction")
+                    answers[name][side] = predicted == ledger.values(rows, "label")
+        groups, lines = group_codes(ledger.groups(self.rows), len(self.rows)), []
+        for name, sides in answers.items():
+            line = {"condition": name} | {
+                f"accuracy_{s}": float(sides[s].mean()) if s in sides else None for s in "ab"
+            }
+            figures: tuple[float | None, ...] = (None,) * 4
+            if len(sides) == 2:
+                paired = paired_errors(sides["a"], sides["b"], groups=groups)
+                figures = (*difference(sides["a"], sides["b"], groups), paired.p_value)
+            lines.append(
+                line
+                | dict(
+                    zip(("difference", "difference_low", "difference_high", "p_value"), figures, strict=True)
+                )
+            )
+        return lines
 
 
 def _line(title: str, paired: PairedTable) -> dict[str, Any]:

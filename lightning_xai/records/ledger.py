@@ -8,8 +8,11 @@ import numpy as np
 import pyarrow as pa
 
 from lightning_xai.records.columns import concatenate, positions_in, repeated, to_numpy
+from lightning_xai.stats.sameness import unproven
 
-CORE_COLUMNS = ("id", "label", "prediction", "confidence", "loss", "group")
+CORE_COLUMNS = ("id", "label", "prediction", "confidence", "loss", "fingerprint", "group")
+PAIRING_COLUMNS = ("id", "label", "prediction", "fingerprint")
+SAMPLES, NAMED = b"lightning_xai.samples", b"lightning_xai.named"  # keys of a ledger's metadata
 NO_PREDICTION = -1  # of a sample whose outputs are NaN
 _BATCHES_PER_CHUNK = 64
 
@@ -50,7 +53,10 @@ def with_columns(ledger: pa.Table, columns: Mapping[str, Mapping[str, Any]]) -> 
     """Return a ledger with further columns, by their callback and their name. None removes a column."""
     named = dict(zip(ledger.column_names, ledger.columns, strict=True))
     named |= {f"{owner}/{name}": values for owner, own in columns.items() for name, values in own.items()}
-    return pa.table({name: values for name, values in named.items() if values is not None})
+    return pa.table(
+        {name: values for name, values in named.items() if values is not None},
+        metadata=ledger.schema.metadata,
+    )
 
 
 def column(ledger: pa.Table, name: str) -> pa.Array:
@@ -102,7 +108,7 @@ def match_ids(ids: pa.Array, others: pa.Array, other_name: str) -> np.ndarray:
 
 
 def align(ledger: pa.Table, other: pa.Table, other_name: str) -> pa.Table:
-    """Return `other` in the row order of `ledger`, having checked that ids and labels agree."""
+    """Return `other` in the row order of `ledger`, having checked that it is about the same samples."""
     other = other.take(match_ids(column(ledger, "id"), column(other, "id"), other_name))
     differing = np.flatnonzero(values(ledger, "label") != values(other, "label"))
     if len(differing):
@@ -111,4 +117,31 @@ def align(ledger: pa.Table, other: pa.Table, other_name: str) -> pa.Table:
             f"such as {ledger['id'][differing[0]].as_py()!r}. Evaluate the same data on both sides, and name "
             "the samples with Recorder(ids=...) if their order can change."
         )
+    if len(doubtful := unproven_rows(ledger, other)):
+        raise SampleMismatch(
+            f"The samples do not match those of {other_name}: {len(doubtful)} of {len(ledger)} have the same "
+            f"position and label there but other inputs, such as {ledger['id'][doubtful[0]].as_py()!r}. "
+            "Evaluate the same data on both sides. If only the preprocessing differs, name the samples with "
+            "Recorder(ids=...), by something other than their position."
+        )
     return other
+
+
+def unproven_rows(ledger: pa.Table, other: pa.Table) -> np.ndarray:
+    """Return the rows of two ledgers with the same ids that may yet be of other samples.
+
+    One loader has the same samples in each pass, and names tell samples apart. Positions do not.
+    """
+    mine, theirs = (one.schema.metadata or {} for one in (ledger, other))
+    one_loader = mine.get(SAMPLES) and mine.get(SAMPLES) == theirs.get(SAMPLES)
+    comparable = all("fingerprint" in one.column_names for one in (ledger, other))
+    if one_loader or (mine.get(NAMED) and theirs.get(NAMED)) or not comparable or not len(ledger):
+        return np.zeros(0, int)
+    first, second = (values(one, "fingerprint").astype(float) for one in (ledger, other))
+    return unproven(first, second, values(ledger, "label"))
+
+
+def share_samples(ledger: pa.Table, other: pa.Table) -> bool:
+    """Tell whether the ids that two ledgers have in common are of the same samples."""
+    places = positions_in(column(ledger, "id"), column(other, "id"))
+    return not len(unproven_rows(ledger.filter(places >= 0), other.take(places[places >= 0])))

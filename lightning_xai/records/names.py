@@ -1,11 +1,14 @@
 """Scalar names: keeping users' text apart inside them, and suggesting the one that was meant."""
 
 import difflib
+import hashlib
 import re
+import sys
 from collections.abc import Collection, Iterable
 from urllib.parse import quote
 
 MISSING = "(missing)"
+_LONGEST_FILE_NAME = 243  # of 255 bytes, with room for an ending
 _RESERVED = re.compile(r"[%/\\=&\x00-\x1f\x7f]|^\((?=missing\)$)|^\.(?=\.?$)")
 
 
@@ -18,12 +21,28 @@ def escape(text: str | None) -> str:
 
 def file_name(tag: str) -> str:
     """Return a name for `tag` that every file system takes and that stays inside its folder."""
-    return ".".join(quote(piece, safe="").replace(".", "%2E") for piece in tag.split("/"))
+    name = ".".join(
+        quote(piece, safe="", errors="backslashreplace").replace(".", "%2E") for piece in tag.split("/")
+    )
+    if len(name) <= _LONGEST_FILE_NAME:
+        return name
+    return f"{name[:140]}+{hashlib.blake2b(name.encode(), digest_size=8).hexdigest()}+{name[-60:]}"
 
 
 def printable(text: str) -> str:
     """Return `text` on one line, with control characters spelled as escapes."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def say(text: str) -> None:
+    """Print text, with escapes for the characters that the console has not."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
+
+
+def matches(pattern: str, name: str) -> bool:
+    """Tell whether a scalar's name fits a pattern, in which `*` stands for anything between two slashes."""
+    return bool(re.fullmatch(re.escape(pattern).replace(r"\*", "[^/]*"), name))
 
 
 def suggest(wanted: object, known: Iterable[object]) -> str:

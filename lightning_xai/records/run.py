@@ -3,114 +3,62 @@
 import json
 import math
 import os
-import uuid
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import warnings
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 from fsspec.core import url_to_fs
 
 from lightning_xai.records.evidence import as_json
+from lightning_xai.records.files import (
+    DamagedFile,
+    claim_number,
+    exists,
+    json_number,
+    names_in,
+    numbers_in,
+    read_json,
+    read_table,
+    reading,
+    remove,
+    write_file,
+    write_json,
+    write_table,
+    writing,
+    xai_folder,
+)
 from lightning_xai.records.names import file_name, suggest
 from lightning_xai.records.report import Report
 
-FORMAT_VERSION = 2
 PREVIEWS = pa.schema({"id": pa.string(), "picture": pa.binary(), "text": pa.string()})
 _MANIFEST = "pass.json"
 
 
-def xai_folder(log_dir: str | os.PathLike[str]) -> str:
-    """Return the absolute path or URL of our folder in a log directory."""
-    system, path = url_to_fs(os.fspath(log_dir))
-    return f"{system.unstrip_protocol(path) if '://' in os.fspath(log_dir) else path}/xai"
-
-
-def _open(url: str, mode: str = "rb") -> Any:
-    system, path = url_to_fs(url)
-    if mode == "wb":
-        system.makedirs(path.rpartition("/")[0], exist_ok=True)
-    return system.open(path, mode)
-
-
-def write_file(url: str, content: bytes) -> None:
-    """Write a file so that a reader finds its earlier content or all of the new."""
-    system, path = url_to_fs(url)
-    suffix = f".{uuid.uuid4().hex}.tmp"
-    with _open(url + suffix, "wb") as file:
-        file.write(content)
-    system.mv(path + suffix, path)
-
-
-def write_json(url: str, content: Mapping[str, Any]) -> None:
-    """Write a JSON document that carries the format version."""
-    document = {"format_version": FORMAT_VERSION, **content}
-    write_file(url, json.dumps(document, indent=1, ensure_ascii=False, allow_nan=False).encode())
-
-
-def json_number(value: float | None) -> float | None:
-    """Return `value`, or None where JSON has no such number."""
-    return value if value is not None and math.isfinite(value) else None
-
-
-def _pass_numbers(folder: str) -> list[int]:
-    system, path = url_to_fs(f"{folder}/passes")
-    entries = system.ls(path, detail=False, refresh=True) if system.exists(path) else []
-    names = [entry.rstrip("/").rpartition("/")[2] for entry in entries]
-    return sorted(int(name) for name in names if name.isdecimal())
+def pass_location(folder: str, number: int) -> str:
+    """Return the folder of one of a run's passes."""
+    return f"{folder}/passes/{number:06d}"
 
 
 def new_pass(folder: str) -> str:
     """Claim the folder of the run's next pass."""
-    number = max(_pass_numbers(folder), default=0)
-    while True:
-        number += 1
-        location = f"{folder}/passes/{number:06d}"
-        system, path = url_to_fs(location)
-        try:
-            system.mkdir(path, create_parents=True)
-        except FileExistsError:  # another Trainer shares the log directory
-            continue
-        return location
-
-
-def _write_table(url: str, table: pa.Table) -> None:
-    with _open(f"{url}.tmp", "wb") as file:
-        pq.write_table(
-            table.replace_schema_metadata({"lightning_xai.format_version": str(FORMAT_VERSION)}), file
-        )
-    system, path = url_to_fs(url)
-    system.mv(f"{path}.tmp", path)
+    return pass_location(folder, claim_number(f"{folder}/passes"))
 
 
 def write_pass(stored: "StoredPass", ledger: pa.Table, report: Report, previews: pa.Table) -> None:
     """Write the data of a pass. Readers ignore it until `commit_pass`."""
     files = {"ledger": ledger} | {f"tables/{file_name(tag)}": t.rows for tag, t in report.tables.items()}
     for name, table in files.items():
-        _write_table(f"{stored.location}/{name}.parquet", table)
+        write_table(f"{stored.location}/{name}.parquet", table)
     if report.arrays:
-        with _open(f"{stored.location}/arrays.npz", "wb") as file:
+        with writing(f"{stored.location}/arrays.npz") as file:
             np.savez(file, **report.arrays)  # type: ignore[arg-type]
     if report.evidence:
         write_file(f"{stored.location}/evidence.json", json.dumps(as_json(report.evidence)).encode())
     if len(previews):
-        _write_table(f"{stored.previews_folder}/{stored.number:06d}.parquet", previews)
-
-
-def _read_json(url: str) -> dict[str, Any] | None:
-    try:
-        with _open(url) as file:
-            return dict(json.load(file))
-    except FileNotFoundError:
-        return None
-
-
-def load_verdict(folder: str) -> dict[str, Any] | None:
-    """Return a run's `verdict.json`, if it had gates."""
-    return _read_json(f"{folder}/verdict.json")
+        write_table(f"{stored.previews_folder}/{stored.number:06d}.parquet", previews)
 
 
 def commit_pass(stored: "StoredPass") -> None:
@@ -122,10 +70,8 @@ def commit_pass(stored: "StoredPass") -> None:
 
 def delete_pass(location: str) -> None:
     """Remove a pass. Its manifest goes first, so that no reader finds half of it."""
-    system, path = url_to_fs(location)
-    for target in (f"{path}/{_MANIFEST}", path):
-        if system.exists(target):
-            system.rm(target, recursive=True)
+    remove(f"{location}/{_MANIFEST}")
+    remove(location)
 
 
 @dataclass(frozen=True)
@@ -145,6 +91,10 @@ class StoredPass:
         findings: Their plain sentences.
         series: Names the passes of one stage and one call of the Trainer, which share their previews.
         signed: The callbacks whose maps speak for and against a class.
+        run: Names the training that it belongs to, also across a resume. A folder may hold several.
+        weights: A fingerprint of the weights that it is about.
+        faults: Why a callback has no result in it, by name.
+        aside: Whether it was made out of turn, to judge the best checkpoint. A `Run` does not list it.
     """
 
     location: str
@@ -159,6 +109,10 @@ class StoredPass:
     findings: dict[str, str] = field(repr=False)
     series: str = field(repr=False)
     signed: list[str] = field(repr=False)
+    run: str = field(repr=False)
+    weights: str
+    faults: dict[str, str] = field(repr=False)
+    aside: bool = field(default=False, repr=False)
 
     def __hash__(self) -> int:
         return hash((self.location, self.series))
@@ -167,6 +121,11 @@ class StoredPass:
     def number(self) -> int:
         """Its place among the run's passes, from 1."""
         return int(self.location.rpartition("/")[2])
+
+    @property
+    def identity(self) -> str:
+        """Names it among all passes anywhere, also after its run has been moved or copied."""
+        return f"{self.series}/{self.number}"
 
     @property
     def previews_folder(self) -> str:
@@ -179,72 +138,65 @@ class StoredPass:
 
     def ledger(self, columns: list[str] | None = None) -> pa.Table:
         """Return the ledger, a row per sample."""
-        return _read_table(f"{self.location}/ledger.parquet", columns)
+        return read_table(f"{self.location}/ledger.parquet", columns)
 
     def table(self, name: str, columns: list[str] | None = None) -> pa.Table:
         """Return a table by the name that it has in TensorBoard, such as `slices/val/table`."""
         if name not in self.tables:
             raise ValueError(f"This pass has no table {name!r}. {suggest(name, self.tables)}")
-        return _read_table(f"{self.location}/tables/{file_name(name)}.parquet", columns)
+        return read_table(f"{self.location}/tables/{file_name(name)}.parquet", columns)
 
     def evidence(self) -> dict[str, Any]:
         """Return its sheets and cards, as JSON."""
-        return _read_json(f"{self.location}/evidence.json") or {}
+        return read_json(f"{self.location}/evidence.json") or {}
 
     def previews(self) -> pa.Table:
         """Return the small pictures or the texts that its series has of samples."""
-        system, path = url_to_fs(self.previews_folder)
-        names = (
-            [entry.rpartition("/")[2] for entry in system.ls(path, detail=False)]
-            if system.exists(path)
-            else []
-        )
-        parts = [
-            _read_previews(f"{self.previews_folder}/{name}") for name in names if name.endswith(".parquet")
-        ]
-        return pa.concat_tables([PREVIEWS.empty_table(), *parts])
+        parts = [PREVIEWS.empty_table()]
+        for name in (name for name in names_in(self.previews_folder) if name.endswith(".parquet")):
+            try:
+                parts.append(_read_previews(f"{self.previews_folder}/{name}"))
+            except DamagedFile as error:
+                warnings.warn(str(error), RuntimeWarning, stacklevel=1)
+        return pa.concat_tables(parts)
 
     def arrays(self, prefix: str = "") -> dict[str, np.ndarray]:
         """Return the arrays whose names start with `prefix`, by the rest of their names."""
-        system, path = url_to_fs(f"{self.location}/arrays.npz")
-        if not system.exists(path):
+        if not exists(url := f"{self.location}/arrays.npz"):
             return {}
-        with system.open(path) as file, np.load(file, allow_pickle=False) as archive:
+        with reading(url) as file, np.load(file, allow_pickle=False) as archive:
             return {name.removeprefix(prefix): archive[name] for name in archive if name.startswith(prefix)}
 
 
-def _read_table(url: str, columns: list[str] | None = None) -> pa.Table:
-    with _open(url) as file:
-        return pq.ParquetFile(file).read(columns)
-
-
-_read_previews = lru_cache(512)(_read_table)  # a series has a unique name, and its files never change
+_read_previews = lru_cache(512)(read_table)  # a series has a unique name, and its files never change
 
 
 def load_pass(location: str) -> StoredPass | None:
     """Return the pass at `location`, or None if it was never completed or has been removed."""
-    if (manifest := _read_json(f"{location}/{_MANIFEST}")) is None:
+    if (manifest := read_json(f"{location}/{_MANIFEST}")) is None:
         return None
-    if (version := manifest.pop("format_version")) > FORMAT_VERSION:
-        raise ValueError(
-            f"{location} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
-            "Upgrade lightning_xai."
-        )
-    manifest["scalars"] = {name: math.nan if v is None else v for name, v in manifest["scalars"].items()}
-    return StoredPass(location=location, **(_from_version_1(manifest) if version == 1 else manifest))
+    try:
+        manifest = _from_version_1(manifest) if manifest.pop("format_version") == 1 else manifest
+        manifest["scalars"] = {name: math.nan if v is None else v for name, v in manifest["scalars"].items()}
+        return StoredPass(location=location, **manifest)
+    except (KeyError, TypeError, AttributeError) as error:
+        raise DamagedFile(f"{location}/{_MANIFEST}", repr(error)) from error
 
 
 def _from_version_1(manifest: dict[str, Any]) -> dict[str, Any]:
+    """A pass of version 1 does not know its run, its weights or what was skipped."""
     kinds = ("Occlusion", "LIME", "IntegratedGradients")
-    return manifest | {"signed": [name for name, kind in manifest["callbacks"].items() if kind in kinds]}
+    signed = [name for name, kind in manifest["callbacks"].items() if kind in kinds]
+    return manifest | {"signed": signed, "run": "", "weights": "", "faults": {}}
 
 
 @dataclass(frozen=True)
 class Run:
-    """The completed passes of a log directory, oldest first."""
+    """The completed passes of a log directory, oldest first, and a message for each that is damaged."""
 
     folder: str
     passes: list[StoredPass] = field(repr=False)
+    damaged: list[str] = field(default_factory=list, repr=False)
 
     def last(self, stage: str | None = None, epoch: int | None = None) -> StoredPass:
         """Return the last pass, or the last one of a stage or an epoch."""
@@ -259,26 +211,39 @@ class Run:
         """Return the ledger of the last pass, or of the last one of a stage or an epoch."""
         return self.last(stage, epoch).ledger()
 
-    def having(self, scalar: str) -> StoredPass:
-        """Return the last pass that has a scalar."""
-        for stored in reversed(self.passes):
-            if scalar in stored.scalars:
-                return stored
-        known = {name for stored in self.passes for name in stored.scalars}
-        raise ValueError(f"The run in {self.folder} has no scalar {scalar!r}. {suggest(scalar, known)}")
+    def of_run(self, run: str) -> "Run":
+        """Return the passes of one of the runs that have used this folder."""
+        return replace(self, passes=[stored for stored in self.passes if stored.run == run])
 
 
 def read_run(folder: str, earlier: Run | None = None) -> Run:
     """Return the completed passes in an `xai` folder. Those of an earlier reading are reused."""
     known = {stored.location: stored for stored in earlier.passes} if earlier else {}
-    locations = [f"{folder}/passes/{number:06d}" for number in _pass_numbers(folder)]
-    if (
-        locations
-        and locations[0] in known
-        and getattr(load_pass(locations[0]), "series", "") != known[locations[0]].series
-    ):
-        known = {}  # the folder has been emptied and used again
-    return Run(folder, list(filter(None, (known.get(where) or load_pass(where) for where in locations))))
+    passes, damaged = list[StoredPass](), []
+    for location in (pass_location(folder, number) for number in numbers_in(f"{folder}/passes")):
+        try:
+            stored = known.get(location) if passes else None
+            stored = stored or load_pass(location)
+        except DamagedFile as error:
+            damaged.append(str(error))
+            continue
+        if stored is not None and not stored.aside:
+            if not passes and getattr(known.get(location), "series", None) != stored.series:
+                known = {}  # the folder has been emptied and used again
+            passes.append(stored)
+    return Run(folder, passes, damaged)
+
+
+def find_folder(log_dir: str | os.PathLike[str]) -> str:
+    """Return the `xai` folder that a user means by a log directory, or by that folder itself."""
+    folder = xai_folder(log_dir)
+    for candidate in (folder, folder.removesuffix("/xai")):
+        if any(numbers_in(f"{candidate}/{kind}") for kind in ("passes", "calls")):
+            return candidate
+    system, path = url_to_fs(os.fspath(log_dir))
+    below = sorted(where for where, names, _ in system.walk(path, maxdepth=3) if "xai" in names)
+    hint = f"Did you mean {below[-1]!r}?" if below else "Pass the `log_dir` of a Trainer that has validated."
+    raise FileNotFoundError(f"No stored pass under {os.fspath(log_dir)!r}. {hint}")
 
 
 def load_run(log_dir: str | os.PathLike[str]) -> Run:
@@ -287,14 +252,12 @@ def load_run(log_dir: str | os.PathLike[str]) -> Run:
     Raises:
         FileNotFoundError: If no completed pass is there.
     """
-    folder = xai_folder(log_dir)
-    for candidate in (folder, folder.removesuffix("/xai")):
-        if (run := read_run(candidate)).passes:
-            return run
-    system, path = url_to_fs(os.fspath(log_dir))
-    below = [run.removesuffix("/xai/passes") for run in system.glob(f"{path}/**/xai/passes", maxdepth=4)]
-    hint = f"Did you mean {below[-1]!r}?" if below else "Pass the `log_dir` of a Trainer that has validated."
-    raise FileNotFoundError(f"No stored pass under {os.fspath(log_dir)!r}. {hint}")
+    run = read_run(find_folder(log_dir))
+    if not run.passes:
+        raise FileNotFoundError(" ".join([f"No stored pass under {os.fspath(log_dir)!r}.", *run.damaged]))
+    for message in run.damaged:
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return run
 
 
 def evenly_spaced(entries: list[Any], most: int) -> list[Any]:

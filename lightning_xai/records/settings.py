@@ -18,11 +18,18 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def read_yaml(path: Path) -> dict[str, Any]:
-    """Return the mapping that a file holds."""
+class _KeepingEmpty(_Loader):
+    """Tells a value that was left empty, which is an empty text, from `null`."""
+
+
+_KeepingEmpty.add_constructor("tag:yaml.org,2002:null", lambda loader, node: None if node.value else "")
+
+
+def read_yaml(path: Path, keep_empty: bool = False) -> dict[str, Any]:
+    """Return the mapping that a file holds. With `keep_empty`, a key without a value has "" and not None."""
     try:
         with path.open("rb") as file:
-            content = yaml.load(file, _Loader)
+            content = yaml.load(file, _KeepingEmpty if keep_empty else _Loader)
     except yaml.YAMLError as error:
         raise ValueError(f"{path} is not valid YAML: {error}") from error
     if not isinstance(content, dict):

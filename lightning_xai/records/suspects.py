@@ -6,7 +6,9 @@ import numpy as np
 import pyarrow as pa
 
 from lightning_xai.records import ledger
-from lightning_xai.records.run import Run, load_run
+from lightning_xai.records.diagnosis import diagnose
+from lightning_xai.records.ledger import PAIRING_COLUMNS
+from lightning_xai.records.run import Run, StoredPass, load_run
 
 TALLIES = ("passes", "times_wrong", "times_forgotten", "label_score")
 CONFIDENTLY_WRONG, FORGOTTEN = "confidently wrong", "learned and forgotten"
@@ -27,7 +29,17 @@ def tally(rows: pa.Table, before: pa.Table | None) -> pa.Table:
             (mean + (score - mean) / (passes + 1)).astype(np.float32),
         ]
     core = {name: rows[name] for name in ("id", "label", "prediction", "confidence")}
-    return pa.table(core | dict(zip(TALLIES, columns, strict=True)))
+    core |= {name: rows[name] for name in (*PAIRING_COLUMNS, "group") if name in rows.column_names}
+    return pa.table(core | dict(zip(TALLIES, columns, strict=True)), metadata=rows.schema.metadata)
+
+
+def stored_tallies(stored: StoredPass, callback: str) -> pa.Table:
+    """Return what `tally` gave a SuspectLabels callback in a stored pass."""
+    rows = stored.ledger(
+        [*PAIRING_COLUMNS, "confidence", "group", *(f"{callback}/{name}" for name in TALLIES)]
+    )
+    names = [name.removeprefix(f"{callback}/") for name in rows.column_names]
+    return pa.table(rows.columns, names, metadata=rows.schema.metadata)
 
 
 def suspects(tallies: pa.Table, class_names: list[str], min_confidence: float) -> pa.Table:
@@ -36,8 +48,12 @@ def suspects(tallies: pa.Table, class_names: list[str], min_confidence: float) -
     sure = ledger.values(tallies, "confidence") >= min_confidence
     stubborn = ~ledger.correct(tallies) & sure & (errors >= 0.8 * passes)
     reasons = pa.array(np.where(stubborn, CONFIDENTLY_WRONG, FORGOTTEN))
-    rows = tallies.append_column("reason", reasons).filter(
-        stubborn | (forgotten >= np.maximum(3, passes / 5))
+    rows = (
+        tallies.select(["id", "label", "prediction", "confidence", *TALLIES])
+        .append_column("reason", reasons)
+        .filter(
+            (stubborn | (forgotten >= np.maximum(3, passes / 5))) & ~diagnose(tallies, class_names).explained
+        )
     )
     names = pa.array([*class_names, "NaN"])
     for place, name in ((1, "label"), (2, "prediction")):
@@ -52,6 +68,7 @@ def suspect_labels(
 
     A sample is confidently wrong if it is wrong now with at least `min_confidence`, and was in 80% of the
     passes. It is learned and forgotten if it went from right to wrong three times, and in a fifth of them.
+    Errors that collapse, chance level or class imbalance explain say nothing of a label, and are left out.
 
     Args:
         run: A stored run, or its log directory.
@@ -60,8 +77,16 @@ def suspect_labels(
     """
     run = run if isinstance(run, Run) else load_run(run)
     last, tallies = run.last(stage), None
-    for stored in run.passes:
-        if stored.stage == last.stage:
-            tallies = tally(stored.ledger(["id", "label", "prediction", "confidence", "loss"]), tallies)
+    # A closing pass repeats the weights of the one before it.
+    own = {
+        (one.epoch, one.weights or one.number): one
+        for one in run.of_run(last.run).passes
+        if one.stage == last.stage
+    }
+    for stored in own.values():
+        tallies = tally(stored.ledger([*PAIRING_COLUMNS, "confidence", "loss", "group"]), tallies)
+    for name in last.named("SuspectLabels"):  # it has also seen the passes that are deleted or elsewhere
+        if ledger.values(kept := stored_tallies(last, name), "passes").max() > len(own):
+            tallies = kept
     assert tallies is not None
     return suspects(tallies, last.class_names, min_confidence)

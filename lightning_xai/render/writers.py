@@ -8,9 +8,9 @@ from typing import Any
 from PIL import Image
 from tensorboard.compat.proto.summary_pb2 import Summary
 
+from lightning_xai.records.files import write_file
 from lightning_xai.records.names import file_name
 from lightning_xai.records.report import Curves, Deck, Figure, Report, Sheet, Table, Thumbnail
-from lightning_xai.records.run import write_file
 from lightning_xai.render.cards import draw_deck
 from lightning_xai.render.markdown import to_markdown
 from lightning_xai.render.plots import draw_curves, draw_matrix

@@ -123,7 +123,7 @@ def test_training_is_bit_identical(style, options):
         return state_of(module)
 
     others = xai.Interventions({"noisy": noisy}, name="own"), xai.PairedErrors(network(seed=1), name="other")
-    assert train(*every_observer(), *others, xai.Gate("val_loss", min=0)) == train()
+    assert train(*every_observer(), *others, xai.Gate("recorder/val/count", min=0)) == train()
 
 
 @pytest.mark.parametrize("precision", ["32-true", "64-true", "bf16-true"])

@@ -5,6 +5,7 @@ import html
 import re
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 import torch
 from kit import (
@@ -60,14 +61,14 @@ def test_a_later_fault_skips_the_callback_and_fails_its_gate(error):
 
 
 def test_a_full_disk_costs_the_pass_and_not_the_run(monkeypatch):
-    module, write = Module(), xai.records.run.pq.write_table
+    module, write = Module(), pq.write_table
 
     def fill_up(*args):
         if module.current_epoch == 1:
             raise OSError(errno.ENOSPC, "No space left on device")
         write(*args)
 
-    monkeypatch.setattr(xai.records.run.pq, "write_table", fill_up)
+    monkeypatch.setattr(pq, "write_table", fill_up)
     with pytest.warns(RuntimeWarning, match="epoch 1 could not be written"):
         fitted = fit(*one_per_family(), module=module, max_epochs=3)
     assert [stored.epoch for stored in passes(fitted)] == [0, 2]

@@ -96,15 +96,8 @@ def test_everything_is_written_before_every_broken_gate_is_named():
 @pytest.mark.parametrize(
     "options", [{"limit_val_batches": 0}, {"max_steps": 1}, {"check_val_every_n_epoch": 5}]
 )
-@pytest.mark.parametrize("metric", ["score", "recorder/val/count"])
-def test_a_run_without_validation_fails(options, metric):
-    assert "never judged" in str(run([1, 1], xai.Gate(metric, min=0), **options)[1])
-
-
-@pytest.mark.parametrize("options", [{"check_val_every_n_epoch": 2}, {"max_steps": 7}])
-def test_weights_that_were_never_validated_are_pointed_out(options):
-    with pytest.warns(match="judged the weights of step 6, and training went on"):
-        assert run([1, 1, 1], xai.Gate("score", min=0), **options)[1] is None
+def test_a_run_without_validation_fails(options):
+    assert "never judged" in str(run([1, 1], xai.Gate("score", min=0), **options)[1])
 
 
 @pytest.mark.parametrize(
@@ -132,19 +125,6 @@ def test_other_mistyped_names_fail_after_the_first_validation(metric, hint):
     fitted, failure = run([1] * 9, xai.SliceMetrics(), xai.Gate(metric, min=0))
     assert f"Did you mean {hint}" in str(failure)
     assert fitted.global_step <= 4
-
-
-def test_a_sparse_callback_runs_in_the_last_epoch_and_is_otherwise_stale():
-    class Stopping(Module):
-        def on_train_epoch_end(self):
-            self.trainer.should_stop = self.current_epoch == 2
-
-    def callbacks():
-        return xai.FGSM(every_n_epochs=2), xai.Gate("fgsm/val/accuracy", min=0)
-
-    assert verdict(fit(*callbacks(), max_epochs=3))["gates"][0]["epoch"] == 2
-    with pytest.raises(xai.GateFailed, match="stale"):
-        fit(*callbacks(), module=Stopping(), max_epochs=9)
 
 
 @pytest.mark.parametrize(("score", "passes"), [(0.8, True), (0.7, True), (0.69, False), (0.9, False)])

@@ -71,7 +71,7 @@ def test_galleries_follow_their_rules():
     assert shown(1, 16)[0]["random_wrong"] != ids["random_wrong"]
 
 
-@pytest.mark.parametrize("options", [{}, {"accumulate_grad_batches": 2}, {"val_check_interval": 2}])
+@pytest.mark.parametrize("options", [{}, {"accumulate_grad_batches": 2}, {"val_check_interval": 1}])
 def test_everything_lands_on_the_step_of_the_users_scalars(options):
     logged = events(fit(xai.SliceMetrics(), **options).log_dir)
     steps = [event.step for event in logged.Scalars("val_loss")]
@@ -116,8 +116,9 @@ def test_samples_keep_their_id_where_the_order_changes(data):
 
 
 def test_other_samples_in_each_pass_are_never_paired():
-    with pytest.raises(xai.SampleMismatch, match=r"Recorder\(ids="):
-        fit(xai.PairedErrors(), validation=loader(shuffle=True), limit_val_batches=1)
+    with pytest.warns(RuntimeWarning, match=r"SampleMismatch.*Recorder\(ids="):
+        fitted = fit(xai.PairedErrors(), validation=loader(shuffle=True), limit_val_batches=1)
+    assert "paired/val/p_value" not in fitted.callback_metrics
 
 
 def test_another_dataset_of_the_same_size_is_never_paired():

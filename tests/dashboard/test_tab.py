@@ -28,7 +28,8 @@ from lightning_xai.cli import main
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 pytestmark = [
     pytest.mark.slow,
-    [pytest.mark.skipif(not CHROMIUM, reason="needs Chromium"), pytest.mark.xdist_group("dashboard")],
+    pytest.mark.skipif(not CHROMIUM, reason="needs Chromium"),
+    pytest.mark.xdist_group("dashboard"),
 ]
 expect.set_options(timeout=15_000)
 

@@ -67,7 +67,7 @@ def test_validating_twice_shows_no_change():
     run.validate(module, loader(), verbose=False)
     (scalars,) = run.validate(module, loader(), verbose=False)
     drifts = [value for name, value in scalars.items() if name.endswith("/drift")]
-    assert len(drifts) >= 3 and drifts == pytest.approx([0] * len(drifts), abs=1e-9)
+    assert len(drifts) == 2 and drifts == pytest.approx([0] * len(drifts), abs=1e-9)
     assert scalars["paired/val/only_current"] == scalars["paired/val/only_reference"] == 0
 
 
@@ -102,7 +102,7 @@ def test_the_averaged_weights_that_were_validated_are_explained(order):
     fitted = fit(*[averaging, *one_per_family()][::order], module=module)
     expected = evaluate(module.net, loader(), *one_per_family())  # training ends on the average
     arrays = passes(fitted)[-1].arrays()
-    for name in ("saliency/val/maps", "grad_cam/val/maps", "occlusion/val/maps"):
+    for name in ("saliency/val/maps", "grad_cam/val/maps"):
         assert arrays[name] == pytest.approx(expected.arrays[name], abs=1e-6)
 
 

@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 from lightning.pytorch import Trainer
 
-from lightning_xai.callbacks.attacks.audit import AUDIT_SCALARS, smallest_epsilons, trusted
+from lightning_xai.callbacks.attacks.audit import AUDIT_SCALARS, audit_report, smallest_epsilons
 from lightning_xai.callbacks.galleries import identity_lines, prediction_thumbnail
-from lightning_xai.callbacks.performance.slice_metrics import shared_slicer, slice_report
+from lightning_xai.callbacks.performance.slice_metrics import shared_slicer, slice_keys, slice_report
 from lightning_xai.callbacks.performance.slicer import SliceBy, Slicer
 from lightning_xai.callbacks.probing import Prober, labels_and_regions
 from lightning_xai.callbacks.recorder import recorder_of
@@ -46,7 +46,6 @@ def _title(epsilon: float) -> str:
 @dataclass
 class _Probed:
     epsilons: list[float] = field(default_factory=list)  # the shortest step that breaks each probe
-    audit: Report = field(default_factory=Report)
 
 
 class AttackCallback(Prober):
@@ -140,14 +139,10 @@ class AttackCallback(Prober):
     def _correct(self, current: Pass) -> dict[float, np.ndarray]:
         return {e: ledger.values(current.ledger, f"{self.name}/{_key(e)}/correct") for e in self.epsilons}
 
-    def derive(self, current: Pass) -> Mapping[str, Any]:
-        correct, current.state(self.name, _Probed).audit = trusted(self.name, self._correct(current), current)
-        return {f"{_key(epsilon)}/correct": flags for epsilon, flags in correct.items()}
-
     def report(self, current: Pass) -> Report:
         rows, correct = current.ledger, self._correct(current)
         groups, clean = group_codes(ledger.groups(rows), len(rows)), ledger.correct(rows)
-        report = current.state(self.name, _Probed).audit
+        report = audit_report(self.name, correct, current)
         hardest = correct[self.epsilons[-1]]
         report.include(self._by_slice(current, correct, groups))
         if self.uses_probes:
@@ -188,14 +183,14 @@ class AttackCallback(Prober):
             "clean": ledger.correct(current.ledger),
             **{f"at {_title(e)}": correct[e] for e in smaller},
         }
-        for partition in slicer.partitions(current):
+        for partition in (partitions := slicer.partitions(current)):
             estimates = {
                 name: rates(flags, partition.codes, len(partition.values), groups)
                 for name, flags in (columns | {"accuracy": correct[largest]}).items()
             }
             tables.append(slice_table(partition, np.bincount(partition.codes), slicer.min_count, estimates))
         report = slice_report(pa.concat_tables(tables), ["accuracy"], float(correct[largest].mean()))
-        table = report.tables.pop("table")
+        table, report.columns = report.tables.pop("table"), slice_keys(partitions)
         report.tables["by_slice"] = Table(
             f"Accuracy is at epsilon {_title(largest)}. {table.caption}", table.rows
         )

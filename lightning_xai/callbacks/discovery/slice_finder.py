@@ -170,7 +170,7 @@ class SliceFinder(Observer):
             )
             for s in found
         ]
-        caption = f"The {name} with more errors: found on one half of the samples, and measured on the other."
+        caption = f"The {name} with more errors: found on half of the samples, and confirmed on the others."
         report.tables[name] = Table(caption, pa.Table.from_pylist(rows, _SCHEMA))
         errors = current.kept(f"{self.name}/errors")
         for number, one in enumerate(found[:_GALLERIES], 1):

@@ -13,8 +13,9 @@ from lightning_xai.engine.passes import Pass
 from lightning_xai.engine.samples import Batch
 from lightning_xai.records import ledger
 from lightning_xai.records.columns import group_codes, positions_in
+from lightning_xai.records.ledger import CORE_COLUMNS
 from lightning_xai.records.report import ALARM, Report, Table
-from lightning_xai.records.suspects import CONFIDENTLY_WRONG, TALLIES, suspects, tally
+from lightning_xai.records.suspects import CONFIDENTLY_WRONG, TALLIES, stored_tallies, suspects, tally
 from lightning_xai.stats.intervals import rate
 
 
@@ -53,19 +54,17 @@ class SuspectLabels(Observer):
         return {}
 
     def _before(self, current: Pass) -> pa.Table | None:
-        history, core = self.history(current), ["id", "label", "prediction"]
-        if not history or (stored := self.recall(history[-1])) is None:
-            return None
-        return stored.ledger([*core, *(f"{self.name}/{name}" for name in TALLIES)]).rename_columns(
-            [*core, *TALLIES]
-        )
+        history = self.history(current)
+        return self.recall(history[-1], lambda stored: stored_tallies(stored, self.name)) if history else None
 
     def derive(self, current: Pass) -> Mapping[str, Any]:
         tallies = tally(current.ledger, self._before(current))
         return {name: tallies[name] for name in TALLIES}
 
     def report(self, current: Pass) -> Report:
-        tallies = current.ledger.select(["id", "label", "prediction", "confidence"])
+        tallies = current.ledger.select(
+            [name for name in CORE_COLUMNS if name in current.ledger.column_names]
+        )
         for name in TALLIES:
             tallies = tallies.append_column(name, current.ledger[f"{self.name}/{name}"])
         found = suspects(tallies, current.class_names, self.min_confidence)

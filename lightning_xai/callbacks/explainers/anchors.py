@@ -19,6 +19,7 @@ from lightning_xai.functional.anchors.anchor import Anchor, anchors, check_optio
 from lightning_xai.maskers.base import Masker
 from lightning_xai.records import ledger
 from lightning_xai.records.report import Deck, Report, Table
+from lightning_xai.records.run import StoredPass
 from lightning_xai.tasks.base import TaskModel
 
 _FIGURES = ("found", "precision", "coverage", "length")
@@ -166,10 +167,17 @@ class Anchors(Prober):
     def _add_changes(self, report: Report, rows: list[dict[str, Any]], current: Pass) -> None:
         """Compare each probe's conditions with those of the previous pass, and put the most changed first."""
         history = self.history(current)
-        if not history or (stored := self.recall(history[-1])) is None:
+
+        def read(stored: StoredPass) -> dict[Any, Any]:
+            return (
+                _by_probe(stored.arrays(f"{self.name}/{current.stage}/"))
+                if current.has_samples_of(stored)
+                else {}
+            )
+
+        if not history or (before := self.recall(history[-1], read)) is None:
             return
-        before, now = (_by_probe(a) for a in (stored.arrays(f"{self.name}/{current.stage}/"), report.arrays))
-        flips = []
+        now, flips = _by_probe(report.arrays), []
         for row, key in zip(
             rows, zip(*(report.arrays[n].tolist() for n in ("ids", "labels")), strict=True), strict=True
         ):

@@ -33,7 +33,7 @@ from lightning_xai.records import ledger
 from lightning_xai.records.columns import to_numpy
 from lightning_xai.records.names import check_count, escape
 from lightning_xai.records.report import Deck, Report, Table
-from lightning_xai.records.run import evenly_spaced, load_pass
+from lightning_xai.records.run import StoredPass, evenly_spaced
 from lightning_xai.tasks.base import TaskModel
 
 
@@ -174,7 +174,7 @@ class Explainer(Prober):
         return next((entry for entry in history if entry["epoch"] >= self.pinned), None)
 
     def needs(self, stage: str) -> list[dict[str, Any]]:
-        return [*super().needs(stage), *filter(None, [self._pinned(self._passes(stage))])]
+        return [*super().needs(stage), *filter(None, [self._pinned(self.passes(stage))])]
 
     def _figures(self, current: Pass, now: Frame) -> tuple[dict[str, np.ndarray], np.ndarray]:
         """Return each figure per sample, and the samples' labels: of the probes, or of all."""
@@ -188,10 +188,13 @@ class Explainer(Prober):
         return figures, np.array([probe.label for probe in probes])
 
     def _frames(self, current: Pass, needed: Sequence[Any], optional: Sequence[Any]) -> dict[str, Frame]:
-        opened = {entry["location"]: load_pass(entry["location"]) for entry in optional}
-        opened |= {entry["location"]: self.recall(entry) for entry in needed}
-        prefix = f"{self.name}/{current.stage}/"
-        return {where: Frame.load(stored, prefix) for where, stored in opened.items() if stored}
+        def read(stored: StoredPass) -> Frame:
+            same = current.has_samples_of(stored)
+            return Frame.load(stored, f"{self.name}/{current.stage}/") if same else Frame(stored.epoch, {})
+
+        entries = {entry["location"]: entry for entry in (*optional, *needed)}
+        frames = {where: self.recall(entry, read, entry in needed) for where, entry in entries.items()}
+        return {where: frame for where, frame in frames.items() if frame}
 
     def _add_drift(
         self,

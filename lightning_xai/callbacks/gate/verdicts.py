@@ -1,43 +1,14 @@
-"""The gates' verdicts: writing them down, and failing the run."""
+"""Showing the gates' verdicts, and failing the run."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
-from typing import Any
 
 import pyarrow as pa
 from lightning.pytorch import Trainer
 
 from lightning_xai.engine.publisher import show
 from lightning_xai.records.report import Report, Table, Thumbnail
-from lightning_xai.records.run import json_number, write_json
+from lightning_xai.records.verdicts import Verdict
 from lightning_xai.render.writers import Pages
-
-
-@dataclass(frozen=True)
-class Verdict:
-    """One gate's judgement.
-
-    Attributes:
-        name: The gate's name.
-        metric: The scalar that it judges.
-        limits: Its limits, by name.
-        passed: False also if it could not judge.
-        reason: A sentence with the value and the limit.
-        value: What it judged, or None.
-        baseline: The baseline run's value, or None.
-        epoch: The epoch in which it judged, or None if it never did.
-        step: The Trainer's `global_step` at that time.
-    """
-
-    name: str
-    metric: str
-    limits: dict[str, float]
-    passed: bool
-    reason: str
-    value: float | None = None
-    baseline: float | None = None
-    epoch: int | None = None
-    step: int | None = None
 
 
 class GateFailed(RuntimeError):
@@ -54,16 +25,6 @@ class GateFailed(RuntimeError):
 
 class UnknownMetric(GateFailed, ValueError):
     """A gate names a scalar that no callback will log."""
-
-
-def write_verdicts(folder: str, verdicts: Sequence[Verdict], finished: bool) -> None:
-    """Write `verdict.json`. Until the run has finished, it says that the run has not passed."""
-    gates: list[dict[str, Any]] = [
-        asdict(verdict) | {"value": json_number(verdict.value), "baseline": json_number(verdict.baseline)}
-        for verdict in verdicts
-    ]
-    passed = finished and bool(verdicts) and all(verdict.passed for verdict in verdicts)
-    write_json(f"{folder}/verdict.json", {"passed": passed, "finished": finished, "gates": gates})
 
 
 def show_verdicts(trainer: Trainer, folder: str, verdicts: Sequence[Verdict], stage: str, step: int) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -25,15 +26,17 @@ from lightning_xai.model.batching import chunks
 from lightning_xai.records import ledger
 from lightning_xai.records.columns import group_codes
 from lightning_xai.records.names import escape
-from lightning_xai.records.report import Matrix, Report, Sheet, Table, Thumbnail
-from lightning_xai.records.run import evenly_spaced, load_pass
+from lightning_xai.records.report import ALARM, Matrix, Report, Sheet, Table, Thumbnail
+from lightning_xai.records.run import evenly_spaced
 from lightning_xai.render.pictures import picture
 from lightning_xai.stats.intervals import rate
+from lightning_xai.stats.paired import difference
 
 _FIGURES = ("accuracy", "accuracy_drop", "flip_rate", "score_change")
 _PAIRED = ("both_right", "only_before", "only_after", "both_wrong", "p_value")
 _UNCHANGED, _THIS_MODEL = "unchanged", "this model"
 _EXAMPLES, _CONDITIONS_PER_SHEET, _MOST_EPOCHS = 4, 4, 8
+_ALARMING_DROP = 0.05
 
 
 class Interventions(Observer):
@@ -136,6 +139,12 @@ class Interventions(Observer):
             report.scalars |= {f"{escape(name)}/{figure}": float(value) for figure, value in figures.items()}
             _, low, high = rate(effect.after.predictions == labels, groups)
             lines.append({"condition": name, **figures, "accuracy_low": low, "accuracy_high": high})
+            drop, least, most = difference(ledger.correct(rows), effect.after.predictions == labels, groups)
+            if least > _ALARMING_DROP:
+                report.findings[f"{ALARM}{escape(name)}"] = (
+                    f"The condition {name} costs {100 * drop:.0f} points of accuracy ({100 * least:.0f} to "
+                    f"{100 * most:.0f}): {effect.accuracy:.1%} stay right."
+                )
         lines.sort(key=lambda line: line["accuracy"])
         report.scalars |= {"worst_accuracy": lines[0]["accuracy"], "worst_drop": lines[0]["accuracy_drop"]}
         caption = (
@@ -175,10 +184,10 @@ class Interventions(Observer):
         ]
         epochs = []
         for entry in evenly_spaced([*self.history(current), None], _MOST_EPOCHS)[:-1]:
-            if (stored := load_pass(entry["location"])) is not None:
-                earlier = stored.table(f"{self.name}/{current.stage}/condition_matrix_table")
+            tag = f"{self.name}/{current.stage}/condition_matrix_table"
+            if (earlier := self.recall(entry, methodcaller("table", tag), needed=False)) is not None:
                 known = dict(zip(earlier.column(0).to_pylist(), earlier.column(1).to_pylist(), strict=True))
-                epochs.append((str(stored.epoch), [known.get(name, math.nan) for name in names]))
+                epochs.append((str(entry["epoch"]), [known.get(name, math.nan) for name in names]))
         title = f"Accuracy under each condition, epoch {current.epoch}"
         report.figures["condition_matrix"] = _matrix(title, "", names, models)
         report.figures["condition_matrix_by_epoch"] = _matrix(

@@ -13,11 +13,13 @@ from lightning_xai.callbacks.galleries import GALLERY_SIZE, gallery
 from lightning_xai.callbacks.performance.slice_metrics import shared_slicer
 from lightning_xai.callbacks.performance.slicer import SliceBy, Slicer
 from lightning_xai.callbacks.references import Reference, ReferenceSource
+from lightning_xai.engine.observer import entry_of
 from lightning_xai.engine.passes import Pass
 from lightning_xai.engine.ranks import on_first_rank
 from lightning_xai.engine.samples import Batch
 from lightning_xai.records import ledger
 from lightning_xai.records.columns import group_codes, id_keys, to_numpy
+from lightning_xai.records.ledger import PAIRING_COLUMNS
 from lightning_xai.records.pairing import PairedTable, paired_by_slice, paired_errors
 from lightning_xai.records.report import Report, Table
 from lightning_xai.records.run import StoredPass
@@ -41,7 +43,7 @@ class _Earlier:
 
     @staticmethod
     def of(title: str, rows: pa.Table) -> "_Earlier":
-        rows = rows.select(["id", "label", "prediction"])
+        rows = rows.select([name for name in PAIRING_COLUMNS if name in rows.column_names])
         return _Earlier(title, rows, np.sort(id_keys(ledger.column(rows, "id"))[~ledger.correct(rows)]))
 
     def was_wrong(self, ids: pa.Array) -> np.ndarray:
@@ -106,7 +108,7 @@ class PairedErrors(Observer):
             or stored.stage not in kept
             or accuracy > kept[stored.stage][0]["accuracy"]
         ):
-            entry = {"location": stored.location, "epoch": stored.epoch, "accuracy": accuracy}
+            entry = entry_of(stored) | {"accuracy": accuracy}
             self.state["passes"] = kept | {stored.stage: [entry]}
 
     def prepare(self, current: Pass) -> None:
@@ -121,8 +123,8 @@ class PairedErrors(Observer):
         if self._reference is not None:
             return _Earlier.of(self._reference.title, self._reference.stored_ledger(current))
         for entry in self.history(current):
-            if stored := self.recall(entry):
-                return _Earlier.of(f"the {self._own_pass} pass (epoch {stored.epoch})", stored.ledger())
+            if (rows := self.recall(entry, StoredPass.ledger)) is not None:
+                return _Earlier.of(f"the {self._own_pass} pass (epoch {entry['epoch']})", rows)
             self.state["passes"] = {k: v for k, v in self.state["passes"].items() if k != current.stage}
         return None
 

@@ -22,6 +22,7 @@ from lightning_xai.functional.slices.metrics import (
     slice_metrics,
     worst_slice,
 )
+from lightning_xai.functional.slices.partitions import Partition
 from lightning_xai.records import ledger
 from lightning_xai.records.names import escape
 from lightning_xai.records.report import Matrix, Report, Table
@@ -39,7 +40,7 @@ class SliceMetrics(Observer):
             `{name: predicate}`, a function of the ledger's columns; a tuple of these to cross them.
             By default `"label"`, the true class.
         metrics: torchmetrics objects, as a list or by name.
-        min_count: A slice with fewer samples is shown and marked, but is never the worst.
+        min_count: A slice with fewer samples is marked, and counts with the upper end of its interval.
         confidence: The level of the intervals.
         resamples: Bootstrap draws for the intervals of `metrics`; 0 leaves these out.
         every_n_epochs: As for every callback.
@@ -94,9 +95,7 @@ class SliceMetrics(Observer):
         )
         figures = [name for name in table.column_names if f"{name}_low" in table.column_names]
         report = slice_report(table.drop_columns("classes"), figures, float(np.mean(predictions == labels)))
-        for one in partitions:
-            keys = pa.DictionaryArray.from_arrays(one.codes.astype(np.int32), one.keys)
-            report.columns[f"by/{'&'.join(map(escape, one.attributes))}"] = keys
+        report.columns |= slice_keys(partitions)
         level = (
             f"In brackets: {self.confidence:.0%} intervals{', by group' * ('groups' in table.column_names)}."
         )
@@ -112,10 +111,20 @@ class SliceMetrics(Observer):
         return report
 
 
+def slice_keys(partitions: Iterable[Partition]) -> dict[str, pa.Array]:
+    """Return the ledger's columns that say in which slice each sample is."""
+    return {
+        f"by/{'&'.join(map(escape, one.attributes))}": pa.DictionaryArray.from_arrays(
+            one.codes.astype(np.int32), one.keys
+        )
+        for one in partitions
+    }
+
+
 def slice_report(table: pa.Table, figures: Iterable[str], overall: float) -> Report:
     """Return a per-slice table, worst first, with its figures, its worst accuracy and that one's gap."""
     worst = worst_slice(table)
-    lowest = math.nan if worst is None else worst["accuracy"]
+    lowest = math.nan if worst is None else worst["judged"]
     scalars = {"worst_accuracy": lowest, "worst_gap": overall - lowest}
     for figure in figures:
         for key, value in zip(table["key"].to_pylist(), np.asarray(table[figure]).tolist(), strict=True):
@@ -123,10 +132,13 @@ def slice_report(table: pa.Table, figures: Iterable[str], overall: float) -> Rep
     caption = "Every slice is small, so none is the worst."
     if worst is not None:
         caption = (
-            f"Worst slice: {worst['slice']}, with accuracy {lowest:.3f} on {worst['count']} samples, "
-            f"against {overall:.3f} overall. Small slices are marked, and come last."
+            f"Worst slice: {worst['slice']}, with accuracy {'at most ' * worst['small']}{lowest:.3f} on "
+            f"{worst['count']} samples, against {overall:.3f} overall. A small slice counts with the upper "
+            "end of its interval."
         )
-    ordered = table.sort_by([("small", "ascending"), ("accuracy", "ascending")])
+    ordered = table.take(
+        pc.sort_indices(pc.if_else(table["small"], table["accuracy_high"], table["accuracy"]))
+    )
     return Report(scalars, tables={"table": Table(caption, ordered)})
 
 

@@ -15,7 +15,11 @@ function useTheme() {
   document.documentElement.dataset.theme = dark ? "dark" : "light";
 }
 
-function Run({ runs, state, go, tick }) {
+function Problems({ messages = [] }) {
+  return messages.length > 0 && html`<${Panel} wide title="Left out">${messages.map((message) => html`<p class="note">${message}</p>`)}<//>`;
+}
+
+function Run({ runs, problems, state, go, tick }) {
   const run = runs.find(({ name }) => name === state.runName) ?? runs[0];
   const stages = [...new Set(run.passes.map(({ stage }) => stage))];
   const stage = stages.includes(state.stage) ? state.stage : stages[0];
@@ -44,6 +48,7 @@ function Run({ runs, state, go, tick }) {
       <nav role="tablist">${Object.keys(TABS).map((tab) => html`<button role="tab" aria-selected=${tab === state.tab} onClick=${() => go({ tab })}>${tab}</button>`)}</nav>
     </header>
     <main aria-busy=${!ready || summary.stale}>
+      <${Problems} messages=${problems} />
       ${ready && (summary.error || history.error ? html`<p class="empty error">${summary.error ?? history.error}</p>` : html`<${View} at=${at} />`)}
     </main>`;
 }
@@ -58,8 +63,8 @@ function App() {
     if (!REPORT) setInterval(() => innerWidth > 0 && !document.hidden && setTick((before) => before + 1), POLL_MILLISECONDS);
   }, []);
   const runs = (known.current = listing?.runs ?? known.current);
-  if (runs.length) return html`<${Run} runs=${runs} state=${state} tick=${tick} go=${(change) => setState((before) => ({ ...before, ...change }))} />`;
-  return listing && html`<p class="empty">${listing.error ?? "No pass is stored under this log directory yet. Add lightning_xai's callbacks to a Trainer, and its first validation will show here."}</p>`;
+  if (runs.length) return html`<${Run} runs=${runs} problems=${listing?.problems} state=${state} tick=${tick} go=${(change) => setState((before) => ({ ...before, ...change }))} />`;
+  return listing && html`<p class="empty">${listing.error ?? listing.problems?.[0] ?? "No pass is stored under this log directory yet. Add lightning_xai's callbacks to a Trainer, and its first validation will show here."}</p>`;
 }
 
 function render() {

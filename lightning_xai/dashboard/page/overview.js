@@ -47,6 +47,7 @@ function Overview({ at }) {
     <${Panel} title="Findings">
       ${Object.entries(at.summary.findings).sort(([a], [b]) => isAlarm(b) - isAlarm(a)).map(([name, sentence]) => html`
         <${Evidence} at=${at} callback=${name.split("/")[0]}>${isAlarm(name) && html`<span class="badge failed">Alarm</span>`}<span>${sentence}</span><//>`)}
+      ${Object.entries(at.summary.faults).map(([name, why]) => html`<div class="finding"><span class="badge">Did not run</span><span>${name}: ${why}</span></div>`)}
     <//>
     <${Panel} title="Accuracy"><${History} unit at=${at} names=${accuracies} /><//>
     ${named(at.summary, ...ATTACKS).map((callback) => html`<${Robustness} at=${at} callback=${callback} />`)}

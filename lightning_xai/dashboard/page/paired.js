@@ -26,6 +26,7 @@ function Paired({ at }) {
     numberColumn("B", "accuracy_b", fixed), numberColumn("A - B", "difference", fixed), numberColumn("only A", "only_a", whole),
     numberColumn("only B", "only_b", whole), numberColumn("p", "p_value", pValue)];
   const accuracy = (value) => (value == null ? "not run" : fixed(value));
+  const ifPaired = (format) => (value) => (value == null ? "" : format(value));
   return html`
     <${Panel} title="A is the chosen pass" action=${pickers}>
       <${Answer} of=${answer}>${({ cells, slices, conditions }) => html`
@@ -35,7 +36,9 @@ function Paired({ at }) {
         <p class="note">Accuracy by slice. P-values are exact, respect groups, and are not corrected for the number of slices.</p>
         <${Grid} rows=${slices} columns=${columns} />
         ${conditions.length > 0 && html`<p /><${Grid} rows=${conditions}
-          columns=${[textColumn("condition"), numberColumn("A", "accuracy_a", accuracy), numberColumn("B", "accuracy_b", accuracy)]} />`}`}<//>
+          columns=${[textColumn("condition"), numberColumn("A", "accuracy_a", accuracy), numberColumn("B", "accuracy_b", accuracy),
+            numberColumn("A - B", "difference", ifPaired(fixed)), numberColumn("95% from", "difference_low", ifPaired(fixed)),
+            numberColumn("to", "difference_high", ifPaired(fixed)), numberColumn("p", "p_value", ifPaired(pValue))]} />`}`}<//>
     <//>
     ${answer?.cells && html`<${Panel} title=${CELL_TITLES[cell]} note=${cell === "both_wrong" && "Wrong labels gather here."}>
       <${Gallery} question=${["cell", ...both, cell]} prefixes=${["A ", "B "]} />

@@ -1,0 +1,282 @@
+"""The callback that gives a run its identity, and keeps the record of each call of the Trainer."""
+
+from contextlib import suppress
+from dataclasses import asdict, replace
+from typing import Any, Protocol
+
+from lightning.pytorch import LightningModule, Trainer
+
+from lightning_xai.engine.compat import callbacks_of, is_tuning, put_before_checkpoints
+from lightning_xai.engine.faults import sparing_training
+from lightning_xai.engine.observer import XAICallback
+from lightning_xai.engine.ranks import is_sharded, on_first_rank
+from lightning_xai.engine.stamp import Stamp, new_name, own_folder, run_folder
+from lightning_xai.engine.witness import Witness
+from lightning_xai.records.calls import (
+    Call,
+    Facts,
+    Observation,
+    earlier_calls,
+    facts_of,
+    shares_folder,
+    write_call,
+)
+from lightning_xai.records.files import DamagedFile, claim_number, remove
+from lightning_xai.records.verdicts import Verdict, write_verdicts
+
+
+class Keeper(Protocol):
+    """Judges a Trainer's gates during one call. All ranks call each method."""
+
+    wants_best: bool
+
+    def observe(self, fresh: Observation) -> None:
+        """Take in new values, from a validation or from an epoch of training."""
+
+    def check_names(self, known: Observation) -> None:
+        """Look for mistyped names, after a whole epoch with a validation."""
+
+    def judge(self, facts: Facts) -> tuple[list[Verdict], bool]:
+        """Return every gate's verdict, and whether none waits for a test. Runs on rank 0."""
+
+    def conclude(self, verdicts: list[Verdict] | None) -> None:
+        """Show the verdicts, and raise if any is broken. None ends a call that is not to be judged."""
+
+
+class Journal(XAICallback):
+    """Our other callbacks add it to their Trainer. It stands behind them, and before any checkpoint is saved.
+
+    Attributes:
+        stamp: That of the call that is running.
+        keeper: Set by the gates, if there are any.
+        call: The record of the call that is running.
+        verdict_raised: The error with which the gates have ended the last call.
+    """
+
+    default_name = "journal"
+    stamp: Stamp
+    _witness: Witness
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.keeper: Keeper | None = None
+        self.call: Call | None = None
+        self.verdict_raised: BaseException | None = None
+        self._loaded = self._in_epoch = False
+        self._best_path = self._final_weights = ""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {
+            "keeper": None,
+            "call": None,
+            "_witness": None,
+            "verdict_raised": None,
+        }
+
+    @property
+    def _record(self) -> Call:
+        assert self.call is not None
+        return self.call
+
+    def open(self, trainer: Trainer) -> None:
+        """Begin a call.
+
+        The old verdict goes first, so that it cannot stand for a call that goes on to crash.
+        """
+        self.stamp = stamp = Stamp(run_folder(trainer))
+        function = str(getattr(trainer.state.fn, "value", ""))
+        self.keeper, self._loaded, self._in_epoch = None, False, False
+        self.state = {"run": self.state["run"]} if trainer.global_step and "run" in self.state else {}
+
+        def begin() -> Call:
+            remove(f"{stamp.folder}/verdict.json")
+            call = Call(claim_number(f"{stamp.folder}/calls"), self.state.get("run", stamp.run), function)
+            write_call(stamp.folder, call)
+            return call
+
+        self.call = on_first_rank(trainer, begin)
+        stamp.run = self.call.run
+        self._witness = Witness(trainer, stamp)
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        pass  # `install_journal` opens it
+
+    def state_dict(self) -> dict[str, Any]:
+        if self.call is None or self.call.function != "fit":
+            return super().state_dict()
+        self._follow_best(self._witness.trainer)
+        best = self.call.best and asdict(self.call.best)
+        return super().state_dict() | {"run": self.call.run, "best": best, "best_path": self._best_path}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self._loaded = True
+
+    def _join(self, trainer: Trainer, run: str) -> None:
+        self._record.run = self.stamp.run = self.state["run"] = run
+        self._write(trainer)
+
+    def _write(self, trainer: Trainer) -> None:
+        call = self._record
+        call.weights, self.stamp.spared = self._witness.seen, call.best.passes if call.best else []
+        if trainer.is_global_zero:
+            with sparing_training(trainer, f"The run's record could not be written to {self.stamp.folder}"):
+                write_call(self.stamp.folder, call)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        call = self._record
+        self._witness.epoch = max(trainer.current_epoch - 1, 0)
+        call.trained, call.run = True, self.state.get("run", call.run)
+        if self.state.get("best") and self.state["best_path"] == _best_path(trainer):
+            self._best_path, call.best = (
+                self.state["best_path"],
+                _found_again(Observation(**self.state["best"]), self.stamp.folder),
+            )
+        else:
+            self._best_path = _best_path(trainer)
+            call.best = self._witness.unvalidated(-1, "", {}) if self._best_path else None
+        self._join(trainer, call.run)
+
+    def _follow_best(self, trainer: Trainer) -> None:
+        """Tie the best checkpoint to what is known of its weights. Runs before each step changes them."""
+        call, last = self._record, self._witness.last
+        if (path := _best_path(trainer)) != self._best_path:
+            self._best_path, call.best = path, self._witness.unvalidated(trainer.global_step, "", {})
+        if call.best is not None and last is not None and last.step == call.best.step:
+            call.best, self.stamp.spared = last, last.passes
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._in_epoch:
+            self._end_epoch(trainer)
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *batch: Any) -> None:
+        self._follow_best(trainer)
+        self._in_epoch, self._witness.epoch = True, trainer.current_epoch
+
+    def _end_epoch(self, trainer: Trainer) -> Observation:
+        self._in_epoch, trained = False, self._witness.end_epoch()
+        self._follow_best(trainer)
+        if self.keeper is not None:
+            self.keeper.observe(trained)
+            if (last := self._witness.last) is not None:
+                self.keeper.check_names(replace(last, scalars=trained.scalars | last.scalars))
+        return trained
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._witness.start_pass()
+        if trainer.state.fn != "fit":
+            self._join(trainer, on_first_rank(trainer, lambda: self._run_of_the_weights(trainer)))
+
+    def _run_of_the_weights(self, trainer: Trainer) -> str:
+        """Return the run that has trained or validated the module's weights, or else a new one."""
+        if self._loaded or (is_sharded(trainer) and "run" in self.state):
+            return str(self.state.get("run", self.stamp.run))
+        calls = earlier_calls(self.stamp.folder, self._record.number)
+        return next((call.run for call in calls if self.stamp.weights in call.weights), new_name())
+
+    def on_validation_batch_end(self, trainer: Trainer, pl_module: LightningModule, *batch: Any) -> None:
+        self._witness.after_batch()
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            self._follow_best(trainer)  # one may have been saved after the last step
+        if (observation := self._witness.end_pass()) is not None:
+            self._record.last = observation
+            if self.keeper is not None and observation.trained:
+                self.keeper.observe(observation)
+            self._write(trainer)
+
+    def on_test_batch_end(self, trainer: Trainer, pl_module: LightningModule, *batch: Any) -> None:
+        self._witness.after_batch()
+
+    on_test_start, on_test_end = on_validation_start, on_validation_end
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        call, trained = self._record, self._end_epoch(trainer)
+        before, call.last = self._witness.last, self._witness.final(trained.scalars)
+        if (
+            call.best is not None
+            and call.best.step == call.last.step
+            and (before is None or call.best.weights in ("", call.last.weights))
+        ):
+            call.best = call.last
+        elif call.best is not None and self.keeper is not None and self.keeper.wants_best:
+            call.best = self._witness.close_on_checkpoint(call.best, self._best_path)
+        self._final_weights = self._witness.fingerprint()
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if self.call is None:
+            return
+        call, keeper = self.call, self.keeper
+        if call.trained and call.last and (weights := self._witness.fingerprint()) != self._final_weights:
+            why = "the weights were changed after training had ended. Call trainer.validate."
+            call.last = Observation("val", call.last.epoch, call.last.step, weights, trained=True, unseen=why)
+            self._witness.seen.append(weights)
+        call.status, call.weights, self.call = (
+            "failed" if is_tuning() else "finished",
+            self._witness.seen,
+            None,
+        )
+        self.state = {"run": call.run}
+        verdicts = None if is_tuning() else on_first_rank(trainer, lambda: self._conclude(trainer, call))
+        try:
+            if keeper is not None:
+                keeper.conclude(verdicts)
+        except Exception as error:
+            self.verdict_raised = error
+            raise
+
+    def _conclude(self, trainer: Trainer, call: Call) -> list[Verdict]:
+        folder = self.stamp.folder
+        facts = facts_of(folder, call)
+        verdicts, finished = self.keeper.judge(facts) if self.keeper else ([], True)
+        with sparing_training(trainer, f"The verdict could not be written to {folder}") as failure:
+            write_call(folder, call)
+            write_verdicts(folder, call, verdicts, finished and not shares_folder(folder, call))
+        return self.keeper.judge(replace(facts, doubt=failure[0]))[0] if failure and self.keeper else verdicts
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        call, self.call = self.call, None
+        if call is None:
+            return
+        call.status = "failed"
+        if trainer.is_global_zero:
+            with suppress(OSError):
+                write_call(self.stamp.folder, call)
+                write_verdicts(self.stamp.folder, call, [], finished=False)
+        if self.keeper is not None:
+            self.keeper.conclude(None)
+
+
+def _best_path(trainer: Trainer) -> str:
+    return str(getattr(trainer.checkpoint_callback, "best_model_path", ""))
+
+
+def _found_again(best: Observation, folder: str) -> Observation:
+    """Return a checkpoint's observation without those of its passes that are not in this folder."""
+    with suppress(DamagedFile):
+        if all(stored.weights == best.weights for stored in Facts(folder, {}).passes(best)):
+            return best
+    return replace(best, passes=[], missing={}, unseen="its validation is stored in another log directory.")
+
+
+def journal_of(trainer: Trainer) -> Journal | None:
+    """Return the Trainer's Journal."""
+    return next((one for one in callbacks_of(trainer) if isinstance(one, Journal)), None)
+
+
+def install_journal(trainer: Trainer) -> Journal:
+    """Make sure that the Trainer has a Journal, in its place and open."""
+    journal = journal_of(trainer) or Journal()
+    put_before_checkpoints(trainer, journal)
+    if journal.call is None:
+        journal.open(trainer)
+    return journal
+
+
+def withdraw_verdict(trainer: Trainer, exception: BaseException) -> None:
+    """Take the folder's verdict away after a crash, which may have come before any callback was set up."""
+    judged = (journal := journal_of(trainer)) is not None and journal.verdict_raised is exception
+    if trainer.is_global_zero and trainer.state.fn != "predict" and not judged:
+        with suppress(OSError):
+            remove(f"{own_folder(trainer)}/verdict.json")
