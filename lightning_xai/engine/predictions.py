@@ -84,13 +84,11 @@ class PredictionFinder:
         )
         if settings.forward is None or returned is not None:
             found = self._of_head(head := find_head(trace, hints), trace)
-            if (
-                settings.threshold is None
-                and settings.forward is None
-                and self._disagrees(head, found, returned is not None)
-            ):
+            if settings.threshold is not None or not self._disagrees(head, found, returned is not None):
+                return found
+            if settings.forward is None:
                 raise disagreement(returned is not None)
-            return found
+            hints = replace(hints, returned=None)
         try:
             own = self._of_head(find_head(trace, replace(hints, has_threshold=True)), trace)
         except SeveralThresholds:
@@ -179,17 +177,23 @@ class PredictionFinder:
         task = Classification(known, own.task.rule)
         theirs, ours = own.task.logits(own.scores), task.logits(scores).to(own.scores.device)
         if self._model.agree(*(one if task.rule.each else log_probabilities(one) for one in (ours, theirs))):
+            if settings.threshold is None and self._disagrees(own.head, own, any_will_do=True):
+                _warn_of_other_classes()
             self._forward_is_the_step = torch.equal(scores.to(own.scores), own.scores) and not own.head.rivals
             return replace(own, scores=scores, task=task)
         if not torch.equal(task.predict(ours), task.predict(theirs)):
-            warnings.warn(
-                "Recorder(forward=...) predicts other classes than the step did. Its logits are the ones "
-                "recorded, so check that it does all that the step does.",
-                stacklevel=1,
-            )
+            _warn_of_other_classes()
         rule = (
             replace(plain.rule, cuts=own.task.rule.cuts)
             if own.task.rule.sign > 0 and not own.task.rule.ordinal and own.task.rule.versus_rest is None
             else plain.rule
         )
         return replace(own, scores=scores, task=replace(plain, rule=rule), classes=None)
+
+
+def _warn_of_other_classes() -> None:
+    warnings.warn(
+        "Recorder(forward=...) predicts other classes than the step did. Its logits are the ones "
+        "recorded, so check that it does all that the step does.",
+        stacklevel=1,
+    )

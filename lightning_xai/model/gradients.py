@@ -80,6 +80,18 @@ def differentiate(
     Returns:
         A gradient per tensor; None where the scores do not depend on it.
     """
+    try:
+        return _differentiate(forward, every_source)
+    except RuntimeError as error:
+        if "modified by an inplace operation" not in str(error):
+            raise
+    with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved.detach().clone(), lambda saved: saved):
+        return _differentiate(forward, every_source)  # as for `f /= f.norm()`, which validation allows
+
+
+def _differentiate(
+    forward: Callable[[], tuple[Tensor, Sequence[Tensor]]], every_source: bool
+) -> Sequence[Tensor | None]:
     gradients: Sequence[Tensor | None] = ()
     for past_detach in (False, True):
         with torch.enable_grad():

@@ -76,6 +76,7 @@ class Path:
 
     Attributes:
         picks_rows: Whether it indexes the first axis with a tensor, which may not fit another batch size.
+        counts_up: Whether it calls `arange`.
         halved: Whether any of it ran under autocast.
     """
 
@@ -105,6 +106,7 @@ class Path:
         names = _tensor_names(root) if constants and root is not None else {}
         self._constants = [(slots[v], names.get(id(v.content)), v.content, bool(v.writes)) for v in constants]
         self.picks_rows = any(map(_picks_rows, nodes))
+        self.counts_up = any(node.function == "arange" for node in nodes)
         self.halved = any(node.autocast[1] is not None for node in nodes)
 
     def has_sizes(self, rows: int) -> bool:

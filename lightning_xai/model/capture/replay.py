@@ -58,11 +58,13 @@ class Replay:
         return scores[: rows.stop - rows.start] if len(scores) == self.size else scores[:0]
 
     def variants(self) -> list["Replay"]:
-        """Return the ways to try, the fastest first."""
+        """Return the ways to try, the slowest last."""
         if self.path.picks_rows:  # on a GPU, an index that is out of range would end the process
             return [self]
         adapted = [replace(self, sizes="adapted")] if self.path.has_sizes(self.size) else []
-        return [*adapted, replace(self, sizes="kept"), self]
+        # The number of classes can equal the batch's size, and adapting it would index out of range.
+        kept = [replace(self, sizes="kept")]
+        return [*kept, *adapted, self] if self.path.counts_up else [*adapted, *kept, self]
 
 
 def first_faithful(
@@ -80,7 +82,8 @@ def first_faithful(
     Raises:
         ValueError: If none does. Its text is a clause that says why.
     """
-    rows = list(range(len(expected)))[len(expected) > 1 :][:_CHECKED_ROWS]
+    rows = list(range(len(expected)))[len(expected) > 1 :][: min(_CHECKED_ROWS, max(len(expected) - 2, 1))]
+    rows *= 1 + (len(expected) == 2)  # with the stranger, never as many as the recorded batch had
 
     def agrees(route: Route, batch: Any, rows: list[int], compared: int) -> bool:
         found = replace(model.rows(rows), call=partial(route, model.module))(batch)

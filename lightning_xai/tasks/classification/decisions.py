@@ -206,7 +206,7 @@ def _follow_ranking(decision: Decision, classes: Value) -> tuple[Rule, Tensor] |
     if unconverted(classes) is decision.result and classes.count == count:
         return Rule(sign=decision.sign), decision.ranked(decision.sign)
     signs = (decision.sign, -decision.sign) if decision.node.function in _SORTS else (decision.sign,)
-    if _only_rearranges(classes, decision.result) and classes.count % count == 0:
+    if only_rearranges(classes, decision.result) and classes.count % count == 0:
         # Of the best five, say, the best is the prediction.
         tables = [given.reshape(count, -1), given.reshape(-1, count).T]
         for sign in signs:
@@ -228,7 +228,8 @@ def _follow_ranking(decision: Decision, classes: Value) -> tuple[Rule, Tensor] |
     return Rule(sign=sign, classes_of=numbers, width=max(*numbers, 1) + 1), found.long()
 
 
-def _only_rearranges(value: Value, start: Value) -> bool:
+def only_rearranges(value: Value, start: Value) -> bool:
+    """Tell whether a value holds nothing but entries of another."""
     while (value := unconverted(value)) is not start:
         node = value.node
         if (

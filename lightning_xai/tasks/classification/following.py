@@ -164,8 +164,9 @@ def disagreement(returned: bool) -> ValueError:
             f"decides on, or none, or pass {FORWARD}."
         )
     return ValueError(
-        "The step compares classes with the labels that no argmax or threshold of its scores gives, as after "
-        f"a vote, an abstention, or a decision outside torch. Pass {FORWARD}, or Recorder(threshold=...)."
+        "The step predicts classes that no argmax or threshold of its scores gives, as after "
+        f"a vote, an abstention, or a decision outside torch. Pass {FORWARD}, or for a binary model "
+        "Recorder(threshold=...)."
     )
 
 
@@ -176,7 +177,7 @@ def judged_rows(head: Head) -> Tensor | None:
         return None
     selections: dict[int, Value] = {one.key: one for one in chosen if one is not None}
     own = head.labels.fields if head.labels else frozenset()
-    if len(selections) > 1 and not all(one.fields <= own for one in selections.values()):
+    if len({one.fields - own for one in selections.values()} - {frozenset()}) > 1:  # one field gives groups
         names = sorted({field.name for one in selections.values() for field in one.fields - own})
         raise ValueError(
             f"The step judges {len(selections)} sets of rows, chosen by {' and '.join(map(repr, names))}. "
@@ -188,5 +189,16 @@ def judged_rows(head: Head) -> Tensor | None:
 
 def ignored_index(head: Head) -> int | None:
     """Return the label that the step leaves out, if it is not the usual one."""
-    found = (one.ignore_index for one in (*head.judgements, *head.rivals))
+    judgements = [*head.judgements, *head.rivals]
+    # One metric may leave out a class that the others count, as an F1 does the background.
+    counted = any(
+        one.evidence is Evidence.COMPARISON and one.ignore_index is None and not one.selection
+        for one in judgements
+    )
+    classes = range(max(head.scores.width, 2))
+    found = (
+        one.ignore_index
+        for one in judgements
+        if not (counted and one.evidence is Evidence.COMPARISON and one.ignore_index in classes)
+    )
     return next((index for index in found if index not in (None, -100)), None)

@@ -4,9 +4,11 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from lightning_xai.model.capture.graph import BRANCHES, EXITS, Trace, Value
+from lightning_xai.model.capture.graph import Trace, Value
 from lightning_xai.model.capture.rows import unconverted
 from lightning_xai.records.columns import to_numpy
+from lightning_xai.tasks.classification.asides import without_asides
+from lightning_xai.tasks.classification.exits import check_exits
 from lightning_xai.tasks.classification.hints import REMEDY, Hints
 from lightning_xai.tasks.classification.judgements import Evidence, Judgement, Judgements
 from lightning_xai.tasks.classification.rules import Rule
@@ -85,7 +87,9 @@ def find_head(trace: Trace, hints: Hints) -> Head:
     if hints.given_labels is not None and judgements and not picked and _unjudged_outputs(trace, scores):
         raise ValueError(f"The step judges none of the model's outputs against these `labels`. {REMEDY}")
     if not (head.decisions or unexplained or returned or hints.has_threshold):
-        _check_exits(trace, head, hints)
+        check_exits(trace, scores, head.labels or hints.labels)
+    if not returned and not any(one.evidence is Evidence.COMPARISON for one in (*judgements, *unexplained)):
+        head = replace(head, rivals=[*unexplained, *finder.other_classes(scores)])
     return head
 
 
@@ -105,7 +109,7 @@ def _plausible(found: list[Judgement], hints: Hints) -> list[Judgement]:
 
     found = [
         one
-        for one in found
+        for one in without_asides(found)
         if not (one.evidence is Evidence.DISTANCE and one.labels and hints.inputs in one.labels.fields)
         and not (one.evidence is Evidence.DECISION and hints.count not in (None, _scores(one).count))
     ]
@@ -231,26 +235,3 @@ def _unjudged_outputs(trace: Trace, scores: Scores) -> bool:
         for value in node.outputs
         if value.content is not None
     )
-
-
-def _check_exits(trace: Trace, head: Head, hints: Hints) -> None:
-    """Refuse a step that has not decided in torch, and has used its scores outside it."""
-    exits = [node for node in trace.nodes if node.function in EXITS - BRANCHES]
-    labels = head.labels or hints.labels
-    scored, used = False, False
-    for node in exits:
-        value, is_kept = node.operands[0], callable(node.result) and node.result() is not None
-        source = unconverted(value).node
-        per_sample = value.shape[:1] == (head.scores.count,) or (
-            source and source.function in ("getitem", "unbind")
-        )
-        own = Scores(value, 1).module_outputs() & head.scores.module_outputs()
-        if per_sample and value.floating and own and value.fields <= head.scores.value.fields:
-            scored, used = True, used or not is_kept
-        elif labels is not None and value.fields == labels.fields and value.shape:
-            used |= not is_kept
-    if scored and used:
-        raise ValueError(
-            "The step takes its scores out of torch, where we cannot see how it decides. If it compares a "
-            f"probability with a threshold, pass Recorder(threshold=...). Otherwise: {REMEDY}"
-        )

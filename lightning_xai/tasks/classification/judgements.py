@@ -4,11 +4,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 
+import torch
 from torch import Tensor
 
 from lightning_xai.model.capture.graph import BRANCHES, EXITS, MetricCall, Node, Trace, Value
 from lightning_xai.model.capture.rows import unconverted
-from lightning_xai.tasks.classification.decisions import Decision, decision_at, follow, is_signed
+from lightning_xai.tasks.classification.decisions import (
+    Decision,
+    decision_at,
+    follow,
+    is_signed,
+    only_rearranges,
+)
 from lightning_xai.tasks.classification.rules import Rule
 from lightning_xai.tasks.classification.scores import Outputs
 from lightning_xai.tasks.classification.tracks import Scores, row_selection, track
@@ -44,6 +51,7 @@ class Judgement:
         selection: The mask or the indices by which only some rows of the scores and labels were judged.
         outputs: What a loss takes the scores for.
         signed: Whether its two classes are -1 and 1.
+        rearranged: Whether `classes` are only some entries of a ranking, such as the second best.
     """
 
     evidence: Evidence
@@ -59,6 +67,7 @@ class Judgement:
     ignore_index: int | None = None
     outputs: Outputs | None = None
     signed: bool = False
+    rearranged: bool = False
 
 
 class Judgements:
@@ -80,6 +89,7 @@ class Judgements:
         ] = {}  # the last decisions that a value is computed from
         self._decisions: list[Decision] = []
         self._on_the_way: set[Decision] = set()  # those that later scores are computed from
+        self._one_by_one: set[tuple[Value, Value]] = set()
         for node in trace.nodes:
             self._visit(node)
 
@@ -98,7 +108,7 @@ class Judgements:
         """Return them, without the decisions that are only kept where any are compared with the labels."""
         found = [judgement for node in self._trace.nodes for judgement in self._at(node)]
         found += [judgement for call in self._trace.metrics for judgement in self._in_metric(call)]
-        if all(one.evidence < Evidence.COMPARISON for one in found):
+        if all(one.evidence < Evidence.COMPARISON or _is_coarser(one, found) for one in found):
             found += filter(None, map(self._kept, self._decisions))
         return found
 
@@ -140,6 +150,8 @@ class Judgements:
 
     def _in_metric(self, call: MetricCall) -> Iterator[Judgement]:
         preds, labels, settings = call.preds, call.target, call.settings
+        if labels.learned and not preds.learned:  # in scikit-learn's order
+            preds, labels = labels, preds
         if not self._is_decided(preds) or labels.learned:
             return
         ignored = settings.get("ignore_index")
@@ -186,6 +198,16 @@ class Judgements:
             or (labels in self.predicted and classes.count != labels.count)
         ):
             return
+        if (
+            not classes.shape
+            and (own := _vector_of(classes))
+            and (true := _vector_of(labels))
+            and own.shape == true.shape
+        ):
+            if (own, true) not in self._one_by_one:  # a loop over the samples
+                self._one_by_one.add((own, true))
+                yield from self._compared(own, true, order)
+            return
         selection = row_selection(unconverted(classes))
         if selection is not None and (whole := _unselected(labels, selection)) is not None:
             classes, labels = unconverted(classes).node.operands[0], whole  # type: ignore[union-attr]
@@ -194,7 +216,10 @@ class Judgements:
         decisions = list(self._behind.get(classes, ()))
         judgement = self._decided(decisions[0], classes, labels) if len(decisions) == 1 else None
         if judgement is None:
-            judgement = Judgement(Evidence.COMPARISON, None, labels, order, classes=classes.content)
+            part = len(decisions) == 1 and only_rearranges(classes, decisions[0].result)
+            judgement = Judgement(
+                Evidence.COMPARISON, None, labels, order, classes=classes.content, rearranged=part
+            )
         if classes.count:
             yield replace(judgement, order=order, selection=selection or judgement.selection)
 
@@ -214,6 +239,35 @@ class Judgements:
             signed=decision.width == 1 and is_signed(decision, classes),
         )
 
+    def _outlives(self, value: Value) -> bool:
+        users = self._trace.users.get(value, ())
+        return value.alive() is not None or any(user.function in EXITS - BRANCHES for user in users)
+
+    def other_classes(self, scores: Scores) -> Iterator[Judgement]:
+        """Yield the classes that a step makes of some scores and keeps, and that no rule of ours gives."""
+        for value, behind in self._behind.items():
+            content = value.content
+            if (
+                value.sides != (scores.count,)
+                or value.fields != scores.value.fields
+                or not isinstance(content, Tensor)
+            ):
+                continue
+            if (
+                content.dtype == torch.bool
+                or not self._outlives(value)
+                or not Scores(value, 1).module_outputs() & scores.module_outputs()
+            ):
+                continue
+            if (
+                len(behind) == 1
+                and (only_rearranges(value, (own := next(iter(behind))).result) or follow(own, value))
+                and not (own.node.function == "round" and content.max() > 1)
+            ):
+                continue
+            if not value.floating or (content.any() and not content.frac().any()):
+                yield Judgement(Evidence.DECISION, None, None, value.born, classes=content)
+
     def _kept(self, decision: Decision) -> Judgement | None:
         """Return a decision that outlives the step, leaves torch, or is counted against the batch."""
         if decision in self._on_the_way or (decision.thresholds is None and decision.width < 2):
@@ -223,7 +277,7 @@ class Judgements:
             per_sample = value.count in (decision.count, decision.result.count) and value.shape
             if behind == {decision} and value.fields == own and (per_sample or value is decision.result):
                 users = self._trace.users.get(value, ())
-                if value.alive() is not None or any(user.function in EXITS - BRANCHES for user in users):
+                if self._outlives(value):
                     kept = value
                 counted |= any(
                     one.fields and self._may_be_labels(one) for user in users for one in user.sources
@@ -233,6 +287,26 @@ class Judgements:
         return (kept and self._decided(decision, kept, None)) or self._decided(
             decision, decision.result, None
         )
+
+
+def _is_coarser(one: Judgement, found: list[Judgement]) -> bool:
+    """Tell whether a comparison merges the classes of a loss, as a grade of 2 or more is "referable"."""
+    merged = (
+        one.rule.classes_of is not None and one.labels is not None and not unconverted(one.labels).is_field
+    )
+    return merged and any(
+        other.evidence is Evidence.LOSS and other.labels and unconverted(other.labels).is_field
+        for other in found
+    )
+
+
+def _vector_of(element: Value) -> Value | None:
+    node = element.node
+    return (
+        node.operands[0]
+        if node and node.function in ("getitem", "unbind") and len(node.operands[0].shape) == 1
+        else None
+    )
 
 
 def _unexpanded(labels: Value) -> Value:
