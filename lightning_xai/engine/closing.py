@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
@@ -15,9 +16,16 @@ from lightning_xai.engine.stamp import Stamp
 from lightning_xai.model.fingerprints import weights_fingerprint
 from lightning_xai.model.isolation import attributes_kept, untouched
 
+Attributes = dict[tuple[torch.nn.Module, str], Any]
+
 
 def run_closing_pass(
-    trainer: Trainer, conductor: Conductor, closing: Closing, stamp: Stamp, checkpoint: str = ""
+    trainer: Trainer,
+    conductor: Conductor,
+    closing: Closing,
+    stamp: Stamp,
+    flags: Attributes,
+    checkpoint: str = "",
 ) -> None:
     """Run the module's `validation_step`, and none of its hooks, for the callbacks that are owed a pass.
 
@@ -26,6 +34,7 @@ def run_closing_pass(
         conductor: That of the call.
         closing: What the pass is for.
         stamp: That of the call.
+        flags: The attributes that hooks set for a validation.
         checkpoint: The weights to use, if not the module's own.
     """
     module = trainer.lightning_module
@@ -34,6 +43,8 @@ def run_closing_pass(
         _weights_of(checkpoint, trainer) if checkpoint else nullcontext(),
         _unnoticed(trainer),
     ):
+        for (owner, name), value in flags.items():
+            vars(owner)[name] = value
         stamp.weights = stamp.weights or weights_fingerprint(module)
         conductor.start("val", trainer.val_dataloaders, closing)
         try:

@@ -1,11 +1,12 @@
 """The callback that gives a run its identity, and keeps the record of each call of the Trainer."""
 
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any, Protocol
 
 from lightning.pytorch import LightningModule, Trainer
 
+from lightning_xai.engine.best import BestCheckpoint
 from lightning_xai.engine.compat import callbacks_of, is_tuning, put_before_checkpoints
 from lightning_xai.engine.faults import sparing_training
 from lightning_xai.engine.observer import XAICallback
@@ -21,8 +22,8 @@ from lightning_xai.records.calls import (
     shares_folder,
     write_call,
 )
-from lightning_xai.records.files import DamagedFile, claim_number, remove
-from lightning_xai.records.verdicts import Verdict, write_verdicts
+from lightning_xai.records.files import claim_number, remove
+from lightning_xai.records.verdicts import Verdict, standing_failures, take_verdict, write_verdicts
 
 
 class Keeper(Protocol):
@@ -63,13 +64,16 @@ class Journal(XAICallback):
         self.call: Call | None = None
         self.verdict_raised: BaseException | None = None
         self._loaded = self._in_epoch = False
-        self._best_path = self._final_weights = ""
+        self._final_weights = ""
+        self._best: BestCheckpoint | None = None
+        self._earlier_verdict: dict[str, Any] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {
             "keeper": None,
             "call": None,
             "_witness": None,
+            "_best": None,
             "verdict_raised": None,
         }
 
@@ -85,11 +89,11 @@ class Journal(XAICallback):
         """
         self.stamp = stamp = Stamp(run_folder(trainer))
         function = str(getattr(trainer.state.fn, "value", ""))
-        self.keeper, self._loaded, self._in_epoch = None, False, False
+        self.keeper, self._best, self._loaded, self._in_epoch = None, None, False, False
         self.state = {"run": self.state["run"]} if trainer.global_step and "run" in self.state else {}
 
         def begin() -> Call:
-            remove(f"{stamp.folder}/verdict.json")
+            self._earlier_verdict = take_verdict(stamp.folder)
             call = Call(claim_number(f"{stamp.folder}/calls"), self.state.get("run", stamp.run), function)
             write_call(stamp.folder, call)
             return call
@@ -102,11 +106,7 @@ class Journal(XAICallback):
         pass  # `install_journal` opens it
 
     def state_dict(self) -> dict[str, Any]:
-        if self.call is None or self.call.function != "fit":
-            return super().state_dict()
-        self._follow_best(self._witness.trainer)
-        best = self.call.best and asdict(self.call.best)
-        return super().state_dict() | {"run": self.call.run, "best": best, "best_path": self._best_path}
+        return super().state_dict() | (self._best.state() if self.call and self._best else {})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
@@ -117,45 +117,33 @@ class Journal(XAICallback):
         self._write(trainer)
 
     def _write(self, trainer: Trainer) -> None:
-        call = self._record
-        call.weights, self.stamp.spared = self._witness.seen, call.best.passes if call.best else []
+        self._record.weights = self._witness.seen
         if trainer.is_global_zero:
             with sparing_training(trainer, f"The run's record could not be written to {self.stamp.folder}"):
-                write_call(self.stamp.folder, call)
+                write_call(self.stamp.folder, self._record)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        call = self._record
-        self._witness.epoch = max(trainer.current_epoch - 1, 0)
-        call.trained, call.run = True, self.state.get("run", call.run)
-        if self.state.get("best") and self.state["best_path"] == _best_path(trainer):
-            self._best_path, call.best = (
-                self.state["best_path"],
-                _found_again(Observation(**self.state["best"]), self.stamp.folder),
-            )
-        else:
-            self._best_path = _best_path(trainer)
-            call.best = self._witness.unvalidated(-1, "", {}) if self._best_path else None
-        self._join(trainer, call.run)
+        self._witness.epoch, self._record.trained = max(trainer.current_epoch - 1, 0), True
+        self._best = BestCheckpoint(self._witness, self.state, self.stamp.folder)
+        self._join(trainer, self.state.get("run", self.stamp.run))
 
-    def _follow_best(self, trainer: Trainer) -> None:
-        """Tie the best checkpoint to what is known of its weights. Runs before each step changes them."""
-        call, last = self._record, self._witness.last
-        if (path := _best_path(trainer)) != self._best_path:
-            self._best_path, call.best = path, self._witness.unvalidated(trainer.global_step, "", {})
-        if call.best is not None and last is not None and last.step == call.best.step:
-            call.best, self.stamp.spared = last, last.passes
+    def _follow_best(self) -> None:
+        if self._best is not None:
+            self._best.follow()
+            best = self._record.best = self._best.known
+            self.stamp.spared = best.passes if best else []
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._in_epoch:
             self._end_epoch(trainer)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *batch: Any) -> None:
-        self._follow_best(trainer)
+        self._follow_best()
         self._in_epoch, self._witness.epoch = True, trainer.current_epoch
 
     def _end_epoch(self, trainer: Trainer) -> Observation:
         self._in_epoch, trained = False, self._witness.end_epoch()
-        self._follow_best(trainer)
+        self._follow_best()
         if self.keeper is not None:
             self.keeper.observe(trained)
             if (last := self._witness.last) is not None:
@@ -166,6 +154,8 @@ class Journal(XAICallback):
         self._witness.start_pass()
         if trainer.state.fn != "fit":
             self._join(trainer, on_first_rank(trainer, lambda: self._run_of_the_weights(trainer)))
+            best = facts_of(self.stamp.folder, self._record).best if trainer.is_global_zero else None
+            self.stamp.spared = best.passes if best else []
 
     def _run_of_the_weights(self, trainer: Trainer) -> str:
         """Return the run that has trained or validated the module's weights, or else a new one."""
@@ -174,12 +164,14 @@ class Journal(XAICallback):
         calls = earlier_calls(self.stamp.folder, self._record.number)
         return next((call.run for call in calls if self.stamp.weights in call.weights), new_name())
 
+    def on_validation_batch_start(self, trainer: Trainer, pl_module: LightningModule, *batch: Any) -> None:
+        self._witness.before_batch()
+
     def on_validation_batch_end(self, trainer: Trainer, pl_module: LightningModule, *batch: Any) -> None:
         self._witness.after_batch()
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.state.fn == "fit" and not trainer.sanity_checking:
-            self._follow_best(trainer)  # one may have been saved after the last step
+        self._follow_best()  # one may have been saved after the last step
         if (observation := self._witness.end_pass()) is not None:
             self._record.last = observation
             if self.keeper is not None and observation.trained:
@@ -193,15 +185,14 @@ class Journal(XAICallback):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         call, trained = self._record, self._end_epoch(trainer)
-        before, call.last = self._witness.last, self._witness.final(trained.scalars)
-        if (
-            call.best is not None
-            and call.best.step == call.last.step
-            and (before is None or call.best.weights in ("", call.last.weights))
-        ):
-            call.best = call.last
-        elif call.best is not None and self.keeper is not None and self.keeper.wants_best:
-            call.best = self._witness.close_on_checkpoint(call.best, self._best_path)
+        call.last = final = self._witness.final(trained.scalars)
+        if (best := call.best) is not None and self._best is not None:
+            if on_first_rank(
+                trainer, lambda: best.step == final.step and best.weights in ("", final.weights)
+            ):
+                call.best = final
+            elif self.keeper is not None and self.keeper.wants_best:
+                call.best = self._witness.close_on_checkpoint(best, self._best.path)
         self._final_weights = self._witness.fingerprint()
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -228,11 +219,19 @@ class Journal(XAICallback):
 
     def _conclude(self, trainer: Trainer, call: Call) -> list[Verdict]:
         folder = self.stamp.folder
+        if call.function == "fit" and not call.trained:  # as when a run that has ended is resumed
+            same = (
+                one
+                for one in earlier_calls(folder, call.number)
+                if one.trained and one.weights[-1:] == [self._witness.fingerprint()]
+            )
+            call.run = next((one.run for one in same), new_name())
         facts = facts_of(folder, call)
         verdicts, finished = self.keeper.judge(facts) if self.keeper else ([], True)
         with sparing_training(trainer, f"The verdict could not be written to {folder}") as failure:
             write_call(folder, call)
-            write_verdicts(folder, call, verdicts, finished and not shares_folder(folder, call))
+            standing = standing_failures(self._earlier_verdict, call, verdicts)
+            write_verdicts(folder, call, [*verdicts, *standing], finished and not shares_folder(folder, call))
         return self.keeper.judge(replace(facts, doubt=failure[0]))[0] if failure and self.keeper else verdicts
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
@@ -246,18 +245,6 @@ class Journal(XAICallback):
                 write_verdicts(self.stamp.folder, call, [], finished=False)
         if self.keeper is not None:
             self.keeper.conclude(None)
-
-
-def _best_path(trainer: Trainer) -> str:
-    return str(getattr(trainer.checkpoint_callback, "best_model_path", ""))
-
-
-def _found_again(best: Observation, folder: str) -> Observation:
-    """Return a checkpoint's observation without those of its passes that are not in this folder."""
-    with suppress(DamagedFile):
-        if all(stored.weights == best.weights for stored in Facts(folder, {}).passes(best)):
-            return best
-    return replace(best, passes=[], missing={}, unseen="its validation is stored in another log directory.")
 
 
 def journal_of(trainer: Trainer) -> Journal | None:

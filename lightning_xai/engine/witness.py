@@ -1,11 +1,12 @@
 """Which weights each result is about: from the validations of one call to what is known of its end."""
 
 from dataclasses import replace
+from enum import Enum
 
 import torch
 from lightning.pytorch import Trainer
 
-from lightning_xai.engine.closing import run_closing_pass
+from lightning_xai.engine.closing import Attributes, run_closing_pass
 from lightning_xai.engine.compat import can_validate
 from lightning_xai.engine.conductor import Conductor
 from lightning_xai.engine.faults import sparing_training
@@ -20,6 +21,7 @@ from lightning_xai.records.calls import Observation, StageKind
 from lightning_xai.records.columns import hash_text
 
 STALE = "it was not logged again, and its old value is stale."
+_FLAGS = (bool, int, float, str, Enum, type(None))
 
 
 class Witness:
@@ -42,7 +44,8 @@ class Witness:
         self._around: list[
             str
         ] = []  # the weights before, during and after the last pass: hooks may swap them
-        self._tensors: list[torch.Tensor] = []
+        self._before: Attributes = {}
+        self._flags: Attributes = {}  # as hooks set them for a validation, such as to use averaged weights
         self._prepared = False  # whether hooks set the module up for a pass, which a closing pass cannot
 
     @property
@@ -55,23 +58,37 @@ class Witness:
         own = "" if is_sharded(self.trainer) else weights_fingerprint(self.trainer.lightning_module)
         return own or f"{hash_text(f'{self._stamp.run} {self.trainer.global_step}'):016x}"
 
-    def _plain_tensors(self) -> list[torch.Tensor]:
-        return [value for value in vars(self.trainer.lightning_module).values() if torch.is_tensor(value)]
+    def _attributes(self) -> Attributes:
+        return {
+            (module, name): value
+            for module in self.trainer.lightning_module.modules()
+            for name, value in vars(module).items()
+            if isinstance(value, _FLAGS) or type(value) is torch.Tensor
+        }
 
     def start_pass(self) -> None:
         """Note the module as it is before its hooks have run."""
         self._of_training |= self._users.fresh()
-        self._around, self._tensors = [self.fingerprint()], self._plain_tensors()
+        self._around, self._before = [self.fingerprint()], self._attributes()
         self._stamp.weights = self._around[0]
+
+    def before_batch(self) -> None:
+        """Note the attributes that hooks have set for the validation."""
+        if len(self._around) == 1:
+            changed = {
+                key: value
+                for key, value in self._attributes().items()
+                if self._before.get(key, self) is not value
+            }
+            self._flags |= {key: value for key, value in changed.items() if isinstance(value, _FLAGS)}
+            self._prepared = any(torch.is_tensor(one) and one.any() for one in changed.values())  # no counter
 
     def after_batch(self) -> None:
         """Note the weights that the pass evaluates."""
         if len(self._around) == 1:
             self._around.append(self.fingerprint())
-            self._stamp.weights, before, self._tensors = self._around[1], self._tensors, []
-            self._prepared = self._around[0] != self._around[1] or [*map(id, before)] != [
-                *map(id, self._plain_tensors())
-            ]
+            self._stamp.weights, self._before = self._around[1], {}
+            self._prepared |= self._around[0] != self._around[1]
 
     def end_pass(self) -> Observation | None:
         """Return what the pass has shown, unless it was the sanity check."""
@@ -132,11 +149,16 @@ class Witness:
             self.trainer, lambda: (same, not self._prepared or (same and weights == self._stamp.weights))
         )
         known = self.last if same and self.last else self.unvalidated(step, weights, scalars)
+        if known.unseen and not can:
+            known = replace(
+                known, unseen=f"{known.unseen} No closing pass can, since hooks prepare each validation."
+            )
         return self.close(known) if can else known
 
     def close_on_checkpoint(self, known: Observation, checkpoint: str) -> Observation:
         """Return what is known of a checkpoint's weights, after a closing pass if one helps."""
-        return known if self._prepared or is_sharded(self.trainer) else self.close(known, checkpoint)
+        can = on_first_rank(self.trainer, lambda: not self._prepared) and not is_sharded(self.trainer)
+        return self.close(known, checkpoint) if can else known
 
     def close(self, known: Observation, checkpoint: str = "") -> Observation:
         """Add the results of the callbacks that have not seen these weights."""
@@ -154,7 +176,12 @@ class Witness:
         self._stamp.weights, self._stamp.spared = known.weights, [*self._stamp.spared, *known.passes]
         with sparing_training(self.trainer, "The closing pass has failed") as failure:
             run_closing_pass(
-                self.trainer, conductor, Closing(known.epoch, done, bool(checkpoint)), self._stamp, checkpoint
+                self.trainer,
+                conductor,
+                Closing(known.epoch, done, bool(checkpoint)),
+                self._stamp,
+                self._flags,
+                checkpoint,
             )
             known = replace(self._with_ours(known, done), weights=self._stamp.weights)
         return replace(

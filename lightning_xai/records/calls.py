@@ -115,6 +115,7 @@ class Facts:
         best: Of the best checkpoint's.
         stopped_by: The scalars whose gates have ended the training.
         doubt: Why no gate can pass, if none can.
+        trained: Whether the run has a `fit` in this folder.
         version: That of the run's format.
     """
 
@@ -124,6 +125,7 @@ class Facts:
     stopped_by: list[str] = field(default_factory=list)
     doubt: str = ""
     version: int = FORMAT_VERSION
+    trained: bool = True
     _passes: dict[int, StoredPass | None] = field(default_factory=dict, repr=False)
 
     def passes(self, observation: Observation) -> list[StoredPass]:
@@ -144,7 +146,7 @@ class Facts:
 
 def facts_of(folder: str, call: Call, unfinished: bool = False) -> Facts:
     """Return the facts of a call, with those of its run's earlier calls since that last trained."""
-    facts = Facts(folder, {})
+    facts = Facts(folder, {}, trained=False)
     for one in (call, *(() if call.trained else earlier_calls(folder, call.number))):
         if one.run != call.run:
             continue
@@ -158,7 +160,7 @@ def facts_of(folder: str, call: Call, unfinished: bool = False) -> Facts:
                 stopped_by=[*facts.stopped_by, *one.stopped_by],
             )
         if one.trained:
-            break
+            return replace(facts, trained=True)
     return facts
 
 

@@ -17,6 +17,7 @@ from lightning_xai.records.significance import significant_changes
 from lightning_xai.records.verdicts import Verdict
 
 _LISTED = 3
+_LATER = "An unknown name ends training; if it comes later, set `after_epoch` or stage='test'."
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,11 @@ class Criterion:
             raise ValueError(
                 "weights='best' is for validation. For the test, call trainer.test(ckpt_path='best')."
             )
+
+    @property
+    def is_of_validation(self) -> bool:
+        """Whether `trainer.test` never gives its scalar."""
+        return self.stage == "val" or bool(re.match(r"[^/]+/val([_*][^/]*)?/", self.metric))
 
     @property
     def is_of_the_test(self) -> bool:
@@ -91,10 +97,11 @@ def search(criterion: Criterion, facts: Facts) -> Search:
         ["test"]
         if criterion.is_of_the_test
         else ["val"]
-        if criterion.stage == "val"
+        if criterion.is_of_validation
         else list(facts.observations)
     )
-    own = [facts.best] if criterion.weights == "best" else [facts.observations.get(kind) for kind in kinds]
+    best = facts.best if facts.trained else facts.observations.get("val")  # without a fit, there is no other
+    own = [best] if criterion.weights == "best" else [facts.observations.get(kind) for kind in kinds]
     result.observations = list(filter(None, own))
     for observation in result.observations:
         scalars = {name: Found(values, observation) for name, values in observation.scalars.items()}
@@ -152,6 +159,9 @@ def _judge(criterion: Criterion, facts: Facts, baselines: Sequence[Facts], blank
         if one.kind == "val" and one.trained and one.epoch < criterion.after_epoch
     ]
     if not own.observations or early:
+        hint = " Test in the log directory of the fit, or without this gate." * (
+            list(facts.observations) == ["test"]
+        )
         since = f" from epoch {criterion.after_epoch} on" if criterion.after_epoch else ""
         kind = (
             "test"
@@ -160,11 +170,15 @@ def _judge(criterion: Criterion, facts: Facts, baselines: Sequence[Facts], blank
             if criterion.weights == "best"
             else "validation"
         )
-        return replace(blank, reason=f"{metric} was never judged against {limits}: no {kind} ran{since}.")
+        return replace(
+            blank, reason=f"{metric} was never judged against {limits}: no {kind} ran{since}.{hint}"
+        )
     if not (own.found or own.missing) and (unseen := own.observations[0].unseen):
         return replace(blank, reason=f"{metric} was never judged against {limits}: {unseen}")
     if own.missing or not own.found:
-        why = own.missing[0] if own.missing else f"nothing has logged it. {suggest(metric, own.known)}"
+        why = (
+            own.missing[0] if own.missing else f"nothing has logged it. {suggest(metric, own.known)} {_LATER}"
+        )
         return replace(
             blank, reason=f"{metric} has no value to meet {limits}: {why}", unknown=not own.missing
         )
@@ -201,8 +215,10 @@ def _scope(criterion: Criterion, count: int) -> str:
 
 
 def _weights(criterion: Criterion, observation: Observation) -> str:
-    which = "the best checkpoint" if criterion.weights == "best" else "the weights"
-    return f"{which} {observation.weights[:8]}".rstrip() + f" of epoch {observation.epoch}"
+    which = "the best checkpoint" if criterion.weights == "best" and observation.trained else "the weights"
+    return (
+        f"{which} {observation.weights[:8]}".rstrip() + f" of epoch {observation.epoch}" * observation.trained
+    )
 
 
 def baseline_values(criterion: Criterion, baseline: Facts) -> dict[str, Found]:

@@ -19,7 +19,7 @@ _MOST_COLUMNS = 2**14  # as in Excel
 def read_csv(content: bytes, key: str) -> dict[str, pa.Array]:
     """Return the columns of a table whose header is the first line that has `key` as a field, in any case."""
     text = str(from_bytes(content, threshold=100, cp_isolation=["utf_8", "utf_16", "cp1252"]).best() or "")
-    field = rf"""[ \ufeff]*"?\s?{re.escape(key)} ?"? *"""
+    field = rf"""[ \ufeff]*"? ?{re.escape(key)} ?"? *"""
     header = re.search(
         rf"(?i)(?<![^\r\n])(?:{field}([,;\t|])|[^\r\n]*([,;\t|]){field}(?:\2|(?![^\r\n])))", text
     )

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from lightning_xai.records.calls import Call, earlier_calls
-from lightning_xai.records.files import json_number, read_json, write_json
+from lightning_xai.records.files import DamagedFile, json_number, read_json, remove, write_json
 from lightning_xai.records.run import Run
 
 
@@ -50,6 +50,25 @@ def write_verdicts(folder: str, call: Call, verdicts: Sequence[Verdict], finishe
     passed = finished and bool(verdicts) and all(verdict.passed for verdict in verdicts)
     content = {"passed": passed, "finished": finished, "run": call.run, "call": call.number, "gates": gates}
     write_json(f"{folder}/verdict.json", content)
+
+
+def take_verdict(folder: str) -> dict[str, Any]:
+    """Remove `verdict.json`, and return what it said."""
+    try:
+        return read_json(f"{folder}/verdict.json") or {}
+    except DamagedFile:
+        return {}
+    finally:
+        remove(f"{folder}/verdict.json")
+
+
+def standing_failures(earlier: dict[str, Any], call: Call, verdicts: Sequence[Verdict]) -> list[Verdict]:
+    """Return the gates that a run has failed before a call that neither trained nor judged them again."""
+    judged = [(verdict.metric, verdict.limits) for verdict in verdicts]
+    gates = earlier["gates"] if earlier.get("run") == call.run and not call.trained else []
+    return [
+        Verdict(**one) for one in gates if not one["passed"] and (one["metric"], one["limits"]) not in judged
+    ]
 
 
 def load_verdict(run: Run) -> dict[str, Any]:

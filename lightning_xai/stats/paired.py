@@ -5,6 +5,8 @@ import math
 import numpy as np
 from scipy.special import bdtr, ndtr, stdtr, stdtrit
 
+_UTMOST_SEED = 5
+
 
 def sign_flip_test(leads: np.ndarray) -> float:
     """Return how likely a total this far from 0 is, if each unit's lead could have gone either way."""
@@ -70,7 +72,8 @@ def spread_test(baselines: list[np.ndarray], means: np.ndarray, margin: float) -
     """Return each slice's p-value for the hypothesis that a new run is one more seed, less at most `margin`.
 
     A few seeds say little of one slice's spread. So it is pooled over the slices, in units of the spread
-    that flips of single samples explain, and is never taken to be below the slice's own.
+    that flips of single samples explain, and is never taken to be below the slice's own. Two seeds would
+    excuse any drop, so it is also taken to be at most twice what is seen, or `_UTMOST_SEED` such units.
 
     Args:
         baselines: For each slice, the (runs, samples) values of two or more baselines.
@@ -90,4 +93,6 @@ def spread_test(baselines: list[np.ndarray], means: np.ndarray, margin: float) -
     noise = shared**2 + own**2 / max(slices - 1, 1)
     freedom = (runs - 1) * ((shared + own) ** 2 / noise if noise else slices)  # Satterthwaite's
     variance = np.max([usual * max(shared + own, 1), flips, scores.var(1, ddof=1)], 0) * (1 + 1 / runs)
-    return np.asarray(stdtr(freedom, (margin - scores.mean(1) + means) / np.sqrt(variance)))
+    utmost = np.maximum(_UTMOST_SEED**2 * np.maximum(usual, flips) * (1 + 1 / runs), 4 * variance)
+    excess = margin - scores.mean(1) + means
+    return np.asarray(np.minimum(stdtr(freedom, excess / np.sqrt(variance)), ndtr(excess / np.sqrt(utmost))))

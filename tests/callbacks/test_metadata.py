@@ -46,6 +46,7 @@ def saved(content):
         lambda: saved(FRAME.to_csv(sep="\t")),
         lambda: saved("\n" + CLEAN.replace("\n", "\n,,,,,\n\n")),
         lambda: saved(CLEAN.encode("utf-16")),
+        lambda: saved("sep=,\n" + CLEAN),
         lambda: saved('Patients by name, 2026\n"Exported, today"\n\n' + CLEAN),
         lambda: saved(CLEAN.replace("name,site,zip,dose", "Name,SITE,zip,Dose")),
         lambda: saved(CLEAN.replace("150,,", "150 , NA,")),

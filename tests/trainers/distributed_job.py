@@ -65,10 +65,26 @@ def sharded(devices):
     trainer(xai.Saliency()).validate(Sharded(), dict_loader(23, 5))
 
 
+class Unsynced(Module):
+    def on_validation_epoch_end(self):
+        self.log("rank", float(self.global_rank))
+        self.log("epoch_loss", float(self.current_epoch), sync_dist=True)
+
+
+def judged(devices):
+    """Close on the final and the best weights, whose batch norms differ by rank. Gate an unsynced scalar."""
+    gates = [xai.Gate("slices/val/worst_accuracy", min=0, weights=weights) for weights in ("best", "last")]
+    stopping = [ModelCheckpoint(monitor="epoch_loss"), EarlyStopping("epoch_loss", patience=1)]
+    callbacks = [xai.SliceMetrics(every_n_epochs=9), *gates, xai.Gate("rank", max=0.5), *stopping]
+    L.Trainer(callbacks=callbacks, devices=devices, logger=False, max_epochs=9, **QUIET).fit(
+        Unsynced(), loader(), loader(80)
+    )
+
+
 def main(scenario, strategy, devices, nodes):
     torch.set_num_threads(1)
-    if scenario == "sharded":
-        return sharded(devices)
+    if scenario in ("sharded", "judged"):
+        return (sharded if scenario == "sharded" else judged)(devices)
     if strategy == "inference":  # Lightning leaves inference mode on unless the backend is exactly "gloo"
         strategy = DDPStrategy(process_group_backend="cpu:gloo")
     callbacks = every_observer() if scenario == "equal" else one_per_family()

@@ -14,6 +14,7 @@ import pytest
 from kit import dict_loader, evaluate, events, figures, network
 
 import lightning_xai as xai
+from lightning_xai.cli import main
 
 HERE = Path(__file__).parent
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("distributed")]
@@ -93,6 +94,17 @@ def test_a_failing_gate_fails_every_rank_after_all_is_written(strategy):
     assert "fgsm/val/accuracy" in events("logs/2x1").Tags()["scalars"]
     if strategy == "ddp":
         assert Path("failed_0").exists() and Path("failed_1").exists()
+
+
+def test_closing_passes_run_on_all_ranks_and_every_ranks_value_counts():
+    codes, printed = launch("judged", "", 2)
+    gates = json.loads(Path("xai/verdict.json").read_text())["gates"]
+    assert codes == [1] and [(one["passed"], one["epoch"]) for one in gates] == [
+        (True, 0),
+        (True, 1),
+        (False, 1),
+    ], printed
+    assert main(["check", ".", "--max", "rank=0.5"]) == 1
 
 
 def test_a_sharded_model_is_recorded_and_an_explainer_refuses_it():

@@ -109,17 +109,64 @@ def test_nobody_notices_the_closing_pass():
 
 
 @pytest.mark.parametrize("metric", [SPARSE, ACCURACY, "val_loss"])
-@pytest.mark.parametrize("weights_only", [False, True])
-def test_the_best_checkpoint_is_judged_and_the_module_keeps_its_weights(metric, weights_only):
+@pytest.mark.parametrize("options", [{}, {"save_weights_only": True, "filename": "best"}])
+def test_the_best_checkpoint_is_judged_and_the_module_keeps_its_weights(metric, options):
     limit = {"max": 0.5} if metric == "val_loss" else {"min": 1}
     best, last = (xai.Gate(metric, weights=weights, **limit) for weights in ("best", "last"))
-    saver = ModelCheckpoint(monitor="val_loss", save_weights_only=weights_only)
-    trainer = make(xai.Recorder(keep=1), xai.SliceMetrics(every_n_epochs=9), best, last, saver, max_epochs=5)
-    assert "1 of 2" in failure(trainer, module := Signs(wrong=[0, 2, 3, 4]))
+    saver = ModelCheckpoint(monitor="val_loss", **options)
+    trainer = make(
+        xai.Recorder(keep=1),
+        xai.SliceMetrics(every_n_epochs=9),
+        best,
+        last,
+        ModelCheckpoint(),
+        saver,
+        max_epochs=5,
+    )
+    module = Signs(wrong=[0, 2, 3, 4])
+    assert "1 of 2" in failure(trainer, module)
     assert (best.verdict.passed, best.verdict.epoch, last.verdict.epoch) == (True, 1, 4)
     assert module.net.weight[1, 0] == -8 and xai.load_run("run").last().epoch == 4
     flag = [f"--{name}={metric}={value}" for name, value in limit.items()]
     assert (check(*flag, "--weights", "best"), check(*flag)) == (0, 1)
+    with pytest.raises(xai.GateFailed, match="1 of 2"):
+        trainer.validate(module, data(), verbose=False)
+    assert best.verdict.passed
+
+
+def test_the_last_checkpoint_is_not_the_best():
+    with pytest.raises(ValueError, match="monitor="):
+        failure(make(xai.Gate(ACCURACY, min=1, weights="best"), ModelCheckpoint()))
+
+
+def test_the_closing_pass_has_the_flags_that_hooks_set_for_a_validation():
+    class Switching(Signs):
+        turned = False
+
+        def on_validation_start(self):
+            self.turned, self.count = True, torch.tensor(0.0)
+
+        def on_validation_end(self):
+            self.turned = False
+
+        def validation_step(self, batch):
+            self.logits = self.net(-batch[0] if self.turned else batch[0])
+            self.count += (self.logits.argmax(1) == batch[1]).sum()
+
+    assert "is 0, below" in failure(make(xai.Gate(ACCURACY, min=1), max_steps=3), Switching())
+
+
+def test_resuming_a_run_that_has_ended_keeps_its_verdict():
+    for checkpoint in (None, "run/checkpoints/epoch=1-step=4.ckpt"):
+        assert not failure(make(xai.Gate(ACCURACY, min=1), ModelCheckpoint()), ckpt_path=checkpoint)
+    assert verdict()["passed"] and check("--min", f"{ACCURACY}=1") == 0
+
+
+def test_a_test_does_not_clear_a_gate_that_the_fit_has_failed():
+    module = Signs(wrong=[1])
+    assert failure(make(xai.Gate(ACCURACY, min=1)), module)
+    make(xai.Gate("recorder/test/count", min=1)).test(module, data(), verbose=False)
+    assert [gate["passed"] for gate in verdict()["gates"]] == [True, False] and not verdict()["passed"]
 
 
 def test_the_best_checkpoint_from_before_a_resume_is_judged():

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 import torch
 from kit import evaluate
-from signs import check, failure, make
+from signs import ACCURACY, check, failure, make
 from torch import nn
 
 import lightning_xai as xai
@@ -29,23 +29,29 @@ def flipped(right, random, fall=0.0):
 class Pass:
     """As much of a stored pass as the test reads."""
 
-    callbacks = {"slices": "SliceMetrics"}  # noqa: RUF012
+    callbacks = {"slices": "SliceMetrics", "recorder": "Recorder"}  # noqa: RUF012
     location = ""
 
     def __init__(self, right, groups=None):
         keys = pa.DictionaryArray.from_arrays(LABELS.astype(np.int32), [f"label={n}" for n in range(10)])
-        columns = {"id": np.arange(3000), "label": LABELS, "prediction": np.where(right, LABELS, 10)}
+        columns = {
+            "id": np.arange(3000),
+            "label": LABELS,
+            "prediction": np.where(right, LABELS, 10),
+            "loss": 1.0 - right,
+        }
         self.rows = pa.table(
             columns | {"slices/by/label": keys} | ({} if groups is None else {"group": groups})
         )
         self.scalars = {EACH.replace("*", str(n)): right[n == LABELS].mean() for n in range(10)}
+        self.scalars[ACCURACY] = right.mean()
 
     def ledger(self):
         return self.rows
 
 
 def fails(new, *baselines):
-    sides = [dict.fromkeys(one.scalars, one) for one in (new, *baselines)]
+    sides = [dict.fromkeys(one.scalars.keys() - {ACCURACY}, one) for one in (new, *baselines)]
     return min(significant_changes(sides[0], sides[1:], 0.0, drop=True).values()) <= 0.05
 
 
@@ -73,6 +79,12 @@ def test_the_spread_between_seeds_counts():
         new, *seeds = (Pass(ease < 0.85 + random.normal(0, 0.04, 10)[LABELS]) for _ in range(3))
         outcomes.append([fails(new, *seeds), fails(new, seeds[0])])
     assert np.mean(outcomes, 0)[0] <= 0.05 < 0.5 < np.mean(outcomes, 0)[1]
+
+
+def test_two_seeds_do_not_excuse_any_drop():
+    ease = np.random.default_rng(0).random(3000)
+    sides = [{ACCURACY: Pass(ease < accuracy)} for accuracy in (0.87, 0.983, 0.963)]
+    assert significant_changes(sides[0], sides[1:], 0.01, drop=True)[ACCURACY] < 0.05
 
 
 class Table(nn.Module):

@@ -8,6 +8,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning_xai.callbacks.gate.keeper import GateKeeper, Watch
 from lightning_xai.callbacks.gate.names import check_name, check_stage, is_ours
 from lightning_xai.callbacks.recorder import Recorder, install_recorder, recorder_of
+from lightning_xai.engine.best import best_saver
 from lightning_xai.engine.journal import install_journal, withdraw_verdict
 from lightning_xai.engine.observer import XAICallback, observers_of
 from lightning_xai.engine.ranks import on_first_rank
@@ -110,7 +111,7 @@ class Gate(XAICallback):
             install_recorder(trainer, stage)
         check_name(self.metric, trainer)
         best = self.criterion.weights == "best"
-        if best and stage == "fit" and not getattr(trainer.checkpoint_callback, "save_top_k", 0):
+        if best and stage == "fit" and best_saver(trainer) is None:
             raise ValueError(
                 "weights='best' needs a best checkpoint. Add ModelCheckpoint(monitor=...) to the Trainer."
             )
