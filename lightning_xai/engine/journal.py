@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from lightning.pytorch import LightningModule, Trainer
 
 from lightning_xai.engine.best import BestCheckpoint
-from lightning_xai.engine.compat import callbacks_of, is_tuning, put_before_checkpoints
+from lightning_xai.engine.compat import callbacks_of, is_spawned, is_tuning, put_before_checkpoints
 from lightning_xai.engine.faults import sparing_training
 from lightning_xai.engine.observer import XAICallback
 from lightning_xai.engine.ranks import is_sharded, on_first_rank
@@ -264,6 +264,7 @@ def install_journal(trainer: Trainer) -> Journal:
 def withdraw_verdict(trainer: Trainer, exception: BaseException) -> None:
     """Take the folder's verdict away after a crash, which may have come before any callback was set up."""
     judged = (journal := journal_of(trainer)) is not None and journal.verdict_raised is exception
+    judged |= is_spawned(trainer) and "GateFailed: " in str(exception)  # the parent gets only its text
     if trainer.is_global_zero and trainer.state.fn != "predict" and not judged:
         with suppress(OSError):
             remove(f"{own_folder(trainer)}/verdict.json")
