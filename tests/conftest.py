@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 import torch
 
+collect_ignore = ["devices/simulator.py"]  # importing it changes torch
+
 
 def pytest_addoption(parser):
     choices = "cpu", "cuda", "mps", "simulated-cuda", "simulated-mps"

@@ -89,7 +89,7 @@ class Manual(Module):
 
 
 def noisy(pixels):
-    return (pixels + (random.random() + np.random.rand() + torch.rand(1)) / 100).clamp(0, 1)
+    return (pixels + (random.random() + np.random.rand() + torch.rand(()).item()) / 100).clamp(0, 1)
 
 
 def state_of(module):
@@ -127,7 +127,9 @@ def test_training_is_bit_identical(style, options):
 
 
 @pytest.mark.parametrize("precision", ["32-true", "64-true", "bf16-true"])
-def test_evaluate_leaves_the_model_and_the_data_as_they_were(precision):
+def test_evaluate_leaves_the_model_and_the_data_as_they_were(precision, pytestconfig):
+    if precision == "64-true" and pytestconfig.getoption("device").endswith("mps"):
+        pytest.skip("this device has no float64")
     net, (pixels, labels) = network(dropout=0.3), loader().dataset.tensors
     net[1].eval()
     net(pixels).sum().backward()

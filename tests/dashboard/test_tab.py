@@ -92,7 +92,7 @@ def right(stored):
 
 def test_the_slider_reaches_every_pass(page, address, logs):
     tab = open_tab(page, address)
-    expect(tab.get_by_text("recorder/val/count is 90, within min=90.")).to_be_visible()
+    expect(tab.get_by_text("recorder/val/count is 90, within min=90 (the weights")).to_be_visible()
     for stored in xai.load_run(logs / "first").passes:
         tab.get_by_label("Pass", exact=True).fill(str(stored.epoch))
         expect(tab.locator("output")).to_have_text(f"epoch {stored.epoch}")

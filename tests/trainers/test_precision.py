@@ -1,16 +1,10 @@
-"""Other precisions, compiled models and a GPU."""
-
-import copy
+"""Other precisions and compiled models."""
 
 import numpy as np
 import pytest
 import torch
-from kit import Module, every_observer, figures, fit, images, loader, network, one_per_family, passes, trainer
+from kit import Module, every_observer, figures, fit, images, loader, one_per_family, passes, trainer
 from torch._dynamo.testing import CompileCounterWithBackend
-
-import lightning_xai as xai
-
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
 def validated(module, **options):
@@ -20,10 +14,9 @@ def validated(module, **options):
 
 
 @pytest.mark.filterwarnings("ignore:.*16-mixed")
-@pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=needs_cuda)])
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "16-mixed", "bf16-true", "64-true"])
-def test_results_are_those_of_the_trainers_precision(precision, accelerator):
-    run = trainer(*every_observer(), precision=precision, accelerator=accelerator, devices=1)
+def test_results_are_those_of_the_trainers_precision(precision):
+    run = trainer(*every_observer(), precision=precision, devices=1)
     module, (pixels, labels) = Module(), images()
     run.validate(module, loader(batch_size=40), verbose=False)
     stored, plugin, device = passes(run)[0], run.precision_plugin, run.strategy.root_device
@@ -57,25 +50,3 @@ def test_a_compiled_model_gives_the_same_and_is_not_compiled_again(whole):
     expected = figures(passes(eager)[-1].scalars)
     assert figures(passes(compiled)[-1].scalars) == pytest.approx(expected, abs=1e-3, nan_ok=True)
     assert count == train()[1] > 0
-
-
-@needs_cuda
-def test_training_on_a_gpu_is_bit_identical():
-    def weights(*callbacks):
-        torch.manual_seed(0)
-        module = Module(network(dropout=0.3))
-        with torch.backends.cudnn.flags(enabled=True, deterministic=True):
-            fit(*callbacks, module=module, accelerator="cuda", devices=1)
-        return copy.deepcopy(module.state_dict())
-
-    torch.testing.assert_close(weights(*every_observer()), weights(), rtol=0, atol=0)
-
-
-@needs_cuda
-def test_functions_agree_between_the_cpu_and_a_gpu():
-    pixels, labels = images()
-    for function in (xai.functional.saliency, xai.functional.grad_cam, xai.functional.occlusion):
-        on_gpu = function(network().cuda(), pixels, labels).values
-        torch.testing.assert_close(
-            on_gpu.cpu(), function(network(), pixels, labels).values, atol=2e-2, rtol=2e-2
-        )

@@ -1,0 +1,39 @@
+"""The contract and the tests of devices, on the simulator."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from lightning_xai.model.batching import in_batches
+
+TESTS = Path(__file__).parents[1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["simulated-cuda", "simulated-mps"])
+def test_on_the_simulator(device):
+    suites = TESTS / "callbacks/test_contract.py", TESTS / "devices/test_on_a_device.py"
+    options = "-q", "--tb=short", "-p", "no:cacheprovider", f"--device={device}"
+    done = subprocess.run([sys.executable, "-m", "pytest", *options, *suites], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-5000:]
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "MPS backend out of memory (MPS allocated: 5 GB)",
+        "CUDA error: out of memory",
+        "cuDNN error: CUDNN_STATUS_ALLOC_FAILED",
+        "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+    ],
+)
+def test_each_way_to_run_out_of_memory_halves_the_batch(message):
+    def work(rows):
+        if rows.stop - rows.start > 2:
+            raise RuntimeError(message)
+        return torch.arange(8)[rows]
+
+    assert torch.cat(in_batches(work, 8, 8)).tolist() == list(range(8))
