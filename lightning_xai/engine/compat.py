@@ -106,3 +106,17 @@ def without_minimums(trainer: Trainer) -> Iterator[None]:
         yield
     finally:
         loop.min_epochs, loop.epoch_loop.min_steps = minimums
+
+
+def _as_it_is(value: Any, *arguments: Any, **options: Any) -> Any:
+    return value
+
+
+@contextmanager
+def without_reduction(trainer: Trainer) -> Iterator[None]:
+    """Let what is logged in the block count as synced, at no cost. `log` keeps the function that it finds."""
+    vars(trainer.strategy)["reduce"] = _as_it_is
+    try:
+        yield
+    finally:
+        del vars(trainer.strategy)["reduce"]

@@ -7,12 +7,12 @@ import numpy as np
 import pyarrow as pa
 
 from lightning_xai.engine.passes import Pass
-from lightning_xai.engine.ranks import gather
+from lightning_xai.engine.ranks import collect
 from lightning_xai.engine.samples import Batch
 from lightning_xai.maskers.text.masker import TextMasker
 from lightning_xai.records.evidence import encode_picture
 from lightning_xai.records.run import PREVIEWS
-from lightning_xai.render.pictures import picture
+from lightning_xai.render.pictures import picture, reduced
 
 _LONGEST_TEXT = 1000
 
@@ -23,7 +23,7 @@ class Previews:
     def __init__(self, per_pass: int) -> None:
         self._per_pass = per_pass
         self._made: set[str] = set()
-        self._new: list[dict[str, Any]] = []
+        self._new: dict[str, Any] = {}
         self._allowance = 0.0
 
     def offer(self, batch: Batch, current: Pass, loader: int) -> None:
@@ -38,26 +38,39 @@ class Previews:
         for row in wrong[np.argsort(batch.draws[wrong])]:
             if len(self._new) >= min(self._allowance, share):
                 break
-            self._add(str(batch.ids[row].as_py()), batch.inputs[row], current)
+            if (key := str(batch.ids[row].as_py())) not in self._made and _is_shown(
+                batch.inputs[row], current
+            ):
+                self._new[key] = batch.kept_inputs(row, to_show=True)
 
     def collect(self, current: Pass) -> pa.Table:
-        """Return all ranks' new previews, with those of the probes. All ranks must call it."""
-        for probe in current.probes if current.trainer.is_global_zero else ():
-            self._add(str(probe.id), probe.inputs, current)
-        rows = [row for own in gather(current.trainer, self._new) for row in own]
-        self._new, self._allowance = [], 0.0
-        self._made.update(row["id"] for row in rows)
-        return pa.Table.from_pylist(rows, PREVIEWS)
+        """Return all ranks' new previews on rank 0, with those of the probes. All ranks must call it."""
+        probes = current.probes if current.trainer.is_global_zero else ()
+        new = self._new | {str(one.id): one.inputs for one in probes if _is_shown(one.inputs, current)}
+        self._new, self._allowance = {}, 0.0
+        shares = collect(
+            current.trainer,
+            lambda: {key: _preview(new[key], current) for key in new if key not in self._made},
+        )
+        rows = {
+            key: {"id": key, **row} for own in shares for key, row in own.items() if key not in self._made
+        }
+        self._made.update(new, rows)
+        return pa.Table.from_pylist(list(rows.values()), PREVIEWS)
 
-    def _add(self, key: str, inputs: Any, current: Pass) -> None:
-        if key in self._made:
-            return
-        self._made.add(key)
-        masker = current.settings.masker
-        if current.has_pictures:
-            self._new.append({"id": key, "picture": encode_picture(picture(inputs, current.space))})
-        elif isinstance(inputs, str):
-            self._new.append({"id": key, "text": inputs[:_LONGEST_TEXT]})
-        elif isinstance(masker, TextMasker) and masker.tokenizer is not None:
-            text = masker.tokenizer.decode(inputs, skip_special_tokens=True)
-            self._new.append({"id": key, "text": text[:_LONGEST_TEXT]})
+
+def _is_shown(inputs: Any, current: Pass) -> bool:
+    masker = current.settings.masker
+    return (
+        current.has_pictures
+        or isinstance(inputs, str)
+        or (isinstance(masker, TextMasker) and masker.tokenizer is not None)
+    )
+
+
+def _preview(inputs: Any, current: Pass) -> dict[str, Any]:
+    if current.has_pictures:
+        return {"picture": encode_picture(picture(reduced(inputs), current.space))}
+    masker: Any = current.settings.masker
+    text = inputs if isinstance(inputs, str) else masker.tokenizer.decode(inputs, skip_special_tokens=True)
+    return {"text": text[:_LONGEST_TEXT]}

@@ -1,11 +1,12 @@
 """Logging our scalars through Lightning, and reading the user's."""
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_xai.engine.compat import is_spawned
+from lightning_xai.engine.compat import is_spawned, without_reduction
 from lightning_xai.engine.loggers import would_alter
 from lightning_xai.engine.observer import observers_of
 from lightning_xai.engine.ranks import gather
@@ -23,22 +24,19 @@ def log_scalars(module: LightningModule, scalars: Mapping[str, float]) -> dict[s
     """
     trainer = module.trainer
     names = sorted(scalars, key=lambda name: ("=" in name, name.count("/")))
-    dtype = torch.float32 if module.device.type == "mps" else torch.float64
-    values = torch.tensor([scalars[name] for name in names], dtype=dtype, device=module.device).unbind()
+    values = torch.tensor([scalars[name] for name in names], dtype=torch.float64).unbind()
     room = _MOST_LOGGED_SPAWNED if is_spawned(trainer) else _MOST_LOGGED
     rest = names[room:]
-    for name, value in zip(names[:room], values, strict=False):
-        shown = not any(would_alter(logger, name) for logger in trainer.loggers)
-        rest += [] if shown else [name]
-        # Lightning warns unless it syncs, and the maximum of equal values is exact.
-        module.log(
-            name,
-            value,
-            batch_size=1,
-            logger=None if shown else False,
-            reduce_fx="max",
-            sync_dist=trainer.world_size > 1,
-        )
+    with without_reduction(trainer):  # Lightning warns unless it syncs, and these are equal already
+        for name, value in zip(names[:room], values, strict=False):
+            shown = not any(would_alter(logger, name) for logger in trainer.loggers)
+            rest += [] if shown else [name]
+            options: dict[str, Any] = {
+                "batch_size": 1,
+                "reduce_fx": "max",
+                "sync_dist": trainer.world_size > 1,
+            }
+            module.log(name, value, logger=None if shown else False, **options)
     trainer.callback_metrics.update(zip(names[room:], values[room:], strict=True))
     return {name: scalars[name] for name in rest}
 
