@@ -102,7 +102,9 @@ def evaluate(
             model = copy.deepcopy(model)  # Lightning converts the weights in place
         device = next((tensor.device for tensor in (*model.parameters(), *model.buffers())), None)
         modes = [(module, module.training) for module in model.modules()]
-        gradients = [(parameter, parameter.grad) for parameter in model.parameters()]  # Lightning clears them
+        gradients = [(parameter, parameter.grad) for parameter in model.parameters()]
+        for parameter, _ in gradients:
+            parameter.grad = None  # or they would move to the device with it
         attached = attached_trainer(model)
         try:
             module: Any = model if has_step else _Evaluated(model, recorder)

@@ -103,7 +103,7 @@ class Prober(Observer):
             masks = self.uses_masker(current)
             state.lacking = self._given_masker(batch.inputs, current).lacks_background if masks else 0
         if state.lacking:
-            current.reservoir(f"background/{state.lacking}", state.lacking).offer(batch)
+            current.reservoir(f"background/{state.lacking}", state.lacking, use="everywhere").offer(batch)
         if self.samples == "probes" or current.rehearsal:
             return {}
         if state.lacking:  # these must wait for the background, which is complete only when the pass ends

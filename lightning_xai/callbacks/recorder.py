@@ -158,7 +158,7 @@ class Recorder(HookHost):
             return {}
 
         def reservoir(name: str) -> Any:
-            return current.reservoir(f"{self.name}/{name}", GALLERY_SIZE)
+            return current.reservoir(f"{self.name}/{name}", GALLERY_SIZE, use="show")
 
         reservoir("confident_errors").offer(batch, batch.wrong, -batch.results.confidence)
         reservoir("random_wrong").offer(batch, batch.wrong)

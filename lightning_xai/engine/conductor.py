@@ -142,6 +142,9 @@ class Conductor:
             with self._recorders_turn(recordings):
                 try:
                     step = self._steps.after(batch, output)
+                    courier = self._steps.courier  # the step's own work on the device is not our cost
+                    recordings[0].turns.seconds[self._recorder.name] -= courier.waited
+                    courier.waited = 0.0
                 except NothingJudged as error:  # another loader may have the predictions, as for k-NN
                     if all(one.stage.index == loader for one in self._recordings):
                         raise
@@ -158,7 +161,7 @@ class Conductor:
 
     def _record(self, recording: Recording, step: Step, model: TaskModel | None) -> None:
         with self._recorders_turn([recording]):
-            if (batch := recording.record(step, model)) is None:
+            if (batch := recording.record(step, model, self._steps.courier)) is None:
                 return
             current = recording.current
             if any(observer.uses_probes for observer in self.due):
@@ -172,6 +175,7 @@ class Conductor:
     def finish(self, module: LightningModule) -> None:
         """Gather, report, store and log, while the model still has the weights that were validated."""
         recordings, self._recordings = self._recordings, []
+        self._steps.courier.fetch()
         with private_randomness():
             for recording in self._with_predictions(recordings):
                 self._finish(recording)

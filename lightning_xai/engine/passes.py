@@ -6,14 +6,15 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import pyarrow as pa
+import torch
 from lightning.pytorch import Trainer
 from torch import nn
 
 from lightning_xai.engine.progress import progress
-from lightning_xai.engine.ranks import together
-from lightning_xai.engine.samples import Reservoir, Sample, stack_inputs
+from lightning_xai.engine.ranks import collect, on_first_rank
+from lightning_xai.engine.samples import Reservoir, Sample, Use, stack_inputs
 from lightning_xai.engine.settings import Settings
-from lightning_xai.model.batching import chunks
+from lightning_xai.model.batching import choose_batch_size, chunks
 from lightning_xai.model.pixels import PixelSpace
 from lightning_xai.records.ledger import NO_PREDICTION, PAIRING_COLUMNS, share_samples
 from lightning_xai.records.run import StoredPass
@@ -57,6 +58,11 @@ class Pass:
     _states: dict[tuple[str, type], Any] = field(default_factory=dict)
 
     @property
+    def device(self) -> torch.device:
+        """The one that this rank computes on."""
+        return self.trainer.strategy.root_device
+
+    @property
     def space(self) -> PixelSpace:
         """How inputs relate to pixels."""
         return self.settings.space
@@ -77,9 +83,9 @@ class Pass:
         state: T = self._states[owner, kind]
         return state
 
-    def reservoir(self, name: str, size: int, stratified: bool = False) -> Reservoir:
+    def reservoir(self, name: str, size: int, stratified: bool = False, use: Use = "explain") -> Reservoir:
         """Return the reservoir of that name, made on first use."""
-        return self.reservoirs.setdefault(name, Reservoir(size, stratified, self.settings.seed))
+        return self.reservoirs.setdefault(name, Reservoir(size, stratified, self.settings.seed, use))
 
     def kept(self, name: str) -> list[Sample]:
         """Return a reservoir's samples, from all ranks."""
@@ -103,6 +109,10 @@ class Pass:
                 alike.setdefault((one.model, getattr(one.inputs, "shape", ()), batch), []).append(index)
             results: dict[int, T] = {}
             size = _SHARE_SIZE if self.has_pictures else _ROWS_SHARE_SIZE
+            if mine and self.device.type != "cpu" and torch.is_tensor(first := samples[mine[0]].inputs):
+                size = max(
+                    size, choose_batch_size(torch.empty((), device=self.device).expand(1, *first.shape), None)
+                )
             with progress(self.trainer, title, len(mine)) as advance, ExitStack() as observing:
                 for indices in (same[rows] for same in alike.values() for rows in chunks(len(same), size)):
                     few = [samples[index] for index in indices]
@@ -114,8 +124,8 @@ class Pass:
                     advance(len(indices))
             return results
 
-        merged = {index: result for part in together(self.trainer, my_part) for index, result in part.items()}
-        return [merged[index] for index in range(len(samples))]
+        merged = {index: result for part in collect(self.trainer, my_part) for index, result in part.items()}
+        return on_first_rank(self.trainer, lambda: [merged[index] for index in range(len(samples))])
 
     def has_samples_of(self, stored: StoredPass) -> bool:
         """Tell whether the ids that it shares with an earlier pass are of the same samples."""

@@ -100,8 +100,10 @@ class Labels:
     size: int
 
 
-def labels_of(value: Value | None, picked: Picked, reader: BatchReader, count: int, batch: Any) -> Labels:
-    """Return the labels that the step has judged against, or else those that the batch has."""
+def labels_of(
+    value: Value | None, content: Any, picked: Picked, reader: BatchReader, count: int, batch: Any
+) -> Labels:
+    """Return the labels that the step has judged against, whose `content` is given, or else the batch's."""
     if value is not None and value.content is not None:
         origin = batch_rows(value)
         if origin is None and any(len(one.sides) > 1 and one.shape[0] != count for one in value.fields):
@@ -112,7 +114,7 @@ def labels_of(value: Value | None, picked: Picked, reader: BatchReader, count: i
             )
         size = picked.count or count if origin is None else origin[1]
         rows = origin[0].numpy() if origin is not None else np.arange(count) if size == count else None
-        numbers = to_numpy(value.content)
+        numbers = to_numpy(content)
         numbers = numbers.reshape(count, -1) if count and numbers.size % count == 0 else numbers
         if numbers.shape[1:] == (1,) and not reader.multilabel:
             numbers = numbers[:, 0]

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from lightning_xai.maskers.regions import region_mask
+from lightning_xai.model.devices import Courier
 from lightning_xai.model.inputs import kind_of, map_shape, take
 from lightning_xai.records.columns import as_column, as_ids, check_length, to_numpy
 from lightning_xai.records.ledger import CORE_COLUMNS
@@ -40,10 +41,19 @@ _USUAL_KEYS = {
 class Columns:
     """What a batch held beside its inputs and labels, before the step could change it."""
 
-    ids: pa.Array | None
-    groups: pa.Array | None
-    attributes: dict[str, pa.Array]
+    ids: Any
+    groups: Any
+    attributes: dict[str, Any]
     regions: dict[str, Any]
+
+    def read(self) -> "Columns":
+        """Return it with Arrow columns in place of tensors."""
+        ids = None if self.ids is None else as_ids(self.ids, "`ids`")
+        if ids is not None and ids.null_count:
+            raise ValueError("`ids` must name every sample, but one is None or NaN.")
+        groups = None if self.groups is None else as_column(self.groups, "`groups`")
+        attributes = {name: as_column(own, f"Attribute {name!r}") for name, own in self.attributes.items()}
+        return Columns(ids, groups, attributes, self.regions)
 
 
 @dataclass(frozen=True)
@@ -189,23 +199,24 @@ class BatchReader:
         except ValueError:
             return None
 
-    def columns(self, batch: Any) -> Columns:
-        """Copy the ids, groups, attributes and regions out of a batch."""
+    def columns(self, batch: Any, courier: Courier) -> Columns:
+        """Copy the ids, groups, attributes and regions out of a batch.
 
-        def column(selector: Selector | None, argument: str, name: str) -> pa.Array | None:
-            return None if selector is None else as_column(pick(batch, selector, argument), name)
+        They are there after the next fetch.
+        """
 
-        ids = None if self.ids is None else as_ids(pick(batch, self.ids, "ids"), "`ids`")
-        if ids is not None and ids.null_count:
-            raise ValueError("`ids` must name every sample, but one is None or NaN.")
+        def column(selector: Selector | None, argument: str) -> Any:
+            values = None if selector is None else pick(batch, selector, argument)
+            return courier.later(values) if isinstance(values, Tensor) else copy.copy(values)
+
         regions = {
             name: copy.deepcopy(pick(batch, region, "regions"))
             if isinstance(region, int | str) or callable(region)
             else region
             for name, region in self.regions.items()
         }
-        attributes = {n: column(s, "attributes", f"Attribute {n!r}") for n, s in self.attributes.items()}
-        return Columns(ids, column(self.groups, "groups", "`groups`"), attributes, regions)
+        attributes = {name: column(selector, "attributes") for name, selector in self.attributes.items()}
+        return Columns(column(self.ids, "ids"), column(self.groups, "groups"), attributes, regions)
 
     def classes(self, labels: Any) -> Tensor:
         """Return labels as class indices, or for a multilabel model as a column of 0 and 1 per label."""

@@ -12,11 +12,12 @@ from torch import Tensor
 from lightning_xai.engine.faults import Fault, Turns
 from lightning_xai.engine.identity import Order, number_twins
 from lightning_xai.engine.passes import Pass
-from lightning_xai.engine.ranks import together
+from lightning_xai.engine.ranks import collect, on_first_rank
 from lightning_xai.engine.reading import IGNORED_LABEL
 from lightning_xai.engine.samples import Batch, Reservoir
 from lightning_xai.engine.stages import Stage
 from lightning_xai.engine.steps import Step
+from lightning_xai.model.devices import Courier
 from lightning_xai.model.fingerprints import sample_fingerprints
 from lightning_xai.records.columns import id_keys, repeated, scramble
 from lightning_xai.records.ledger import NAMED, SAMPLES, LedgerBuilder, column, stack
@@ -63,7 +64,7 @@ class Recording:
         self._rows = LedgerBuilder()
         self._measured: dict[str, LedgerBuilder] = defaultdict(LedgerBuilder)
 
-    def record(self, step: Step, model: TaskModel | None) -> Batch | None:
+    def record(self, step: Step, model: TaskModel | None, courier: Courier) -> Batch | None:
         """Add a batch's rows, and return its real samples if it has any."""
         names = self._class_names(step.logits)
         self.current = replace(
@@ -109,6 +110,7 @@ class Recording:
             step.rows,
             step.size,
             (self.current.trainer.global_rank, key, self._batches),
+            courier,
         )
 
     def _keep(self, key: int, model: TaskModel) -> None:
@@ -141,7 +143,7 @@ class Recording:
         return _Share(
             rows.build(),
             {owner: builder.build() for owner, builder in measured.items()},
-            current.reservoirs,
+            {name: reservoir.bare() for name, reservoir in current.reservoirs.items()},
             self.turns.faults,
             current.class_names,
             current.has_pictures,
@@ -152,27 +154,43 @@ class Recording:
     def close(self, recorder: str) -> bool:
         """Gather all ranks' rows and kept samples into the pass. Return whether it is whole and not empty."""
         current = self.current
-        shares = together(current.trainer, self._share)
-        self.turns.faults = {name: fault for share in shares for name, fault in share.faults.items()}
-        shares = [share for share in shares if len(share.rows)]
-        if not shares or recorder in self.turns.faults:
+        shares = collect(current.trainer, self._share)
+        self.turns.faults, whole = on_first_rank(current.trainer, lambda: self._merge(shares, recorder))
+        if whole is None:
             return False
-        if not self._order.sharded and _saw_the_same([column(share.rows, "id") for share in shares]):
-            shares = shares[:1]
-        self.judged = any(share.judged for share in shares)
-        reservoirs: dict[str, Reservoir] = {}
-        for share in shares:
-            for name, reservoir in share.reservoirs.items():
-                reservoirs.setdefault(name, reservoir).absorb(reservoir)
+        self.judged = whole.judged
         self.current = replace(
             current,
-            class_names=max((share.class_names for share in shares), key=len),
-            has_pictures=shares[0].has_pictures,
-            other_inputs=shares[0].other_inputs,
-            reservoirs=reservoirs,
-            ledger=self._join(shares),
+            class_names=whole.class_names,
+            has_pictures=whole.has_pictures,
+            other_inputs=whole.other_inputs,
+            reservoirs=_with_samples(whole.reservoirs, current),
+            ledger=whole.rows,
         )
         return True
+
+    def _merge(self, shares: list[_Share], recorder: str) -> tuple[dict[str, Fault], _Share | None]:
+        faults = self.turns.faults = {name: fault for share in shares for name, fault in share.faults.items()}
+        shares = [share for share in shares if len(share.rows)]
+        if not shares or recorder in faults:
+            return faults, None
+        if not self._order.sharded and _saw_the_same([column(share.rows, "id") for share in shares]):
+            shares = shares[:1]
+        reservoirs: dict[str, Reservoir] = {}
+        for name, reservoir in (item for share in shares for item in share.reservoirs.items()):
+            reservoirs.setdefault(name, reservoir).absorb(reservoir)
+        names, judged = (
+            max((share.class_names for share in shares), key=len),
+            any(one.judged for one in shares),
+        )
+        return faults, replace(
+            shares[0],
+            rows=self._join(shares),
+            measured={},
+            reservoirs=reservoirs,
+            class_names=names,
+            judged=judged,
+        )
 
     def _join(self, shares: list[_Share]) -> pa.Table:
         tables = [stack([share.rows for share in shares])]
@@ -197,6 +215,17 @@ class Recording:
         return ledger.replace_schema_metadata(
             {SAMPLES: self._loader_name, NAMED: "yes" * (given and not counted)}
         )
+
+
+def _with_samples(winners: dict[str, Reservoir], current: Pass) -> dict[str, Reservoir]:
+    """Fill in the winners: each rank its own, rank 0 all, and every rank those that it needs to work on."""
+    mine = {name: own.among(winners[name]) for name, own in current.reservoirs.items() if name in winners}
+    first = current.trainer.is_global_zero
+    for share in (mine, *collect(current.trainer, lambda: {} if first else mine)):
+        for name, reservoir in share.items():
+            winners[name].fill(reservoir)
+    shared = {name: reservoir for name, reservoir in winners.items() if reservoir.use == "everywhere"}
+    return winners | (on_first_rank(current.trainer, lambda: shared) if shared else {})
 
 
 def _saw_the_same(ids: list[pa.Array]) -> bool:

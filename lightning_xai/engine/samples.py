@@ -1,15 +1,17 @@
 """A batch as callbacks see it, and the few samples that outlive their batch."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor
 
+from lightning_xai.model.devices import Courier
 from lightning_xai.records.columns import scramble
+from lightning_xai.render.pictures import reduced
 from lightning_xai.tasks.base import TaskModel
 from lightning_xai.tasks.classification.task import Predictions
 
@@ -48,7 +50,7 @@ class Batch:
         labels: Class indices, on the CPU.
         ids: The samples' ids.
         draws: A seeded random 64-bit number per sample that depends on its id alone.
-        logits: What validation computed.
+        logits: What validation computed, on the host.
         results: The ledger's columns.
         attributes: A column per attribute.
         regions: A mask per sample for each named region.
@@ -56,6 +58,7 @@ class Batch:
         rows: Where these samples stand in the step's batch.
         size: How many that had.
         origin: The rank, the key of `verified` among its `Pass.models`, and the number of the batch.
+        courier: Copies what is kept of it to the host, where it is by the end of the pass.
     """
 
     inputs: Any
@@ -70,6 +73,8 @@ class Batch:
     rows: np.ndarray
     size: int
     origin: tuple[int, int, int]
+    courier: Courier
+    _copies: dict[tuple[int, bool], Any] = field(default_factory=dict, repr=False)
 
     @property
     def model(self) -> TaskModel:
@@ -82,17 +87,30 @@ class Batch:
         """Which predictions are wrong."""
         return np.asarray(self.results.prediction != self.results.label)
 
-    def sample(self, row: int, notes: Any) -> Sample:
+    def kept_inputs(self, row: int, to_show: bool) -> Any:
+        """Return the copy of a sample's inputs that all callbacks share; `to_show`, a reduced one."""
+        inputs = self.inputs[row]
+        small = reduced(inputs) if to_show and (row, True) not in self._copies else inputs
+        if (
+            key := (row, to_show and (small is not inputs or (row, True) in self._copies))
+        ) not in self._copies:
+            self._copies[key] = self.courier.later(small)
+        return self._copies[key]
+
+    def sample(self, row: int, notes: Any, to_show: bool) -> Sample:
         """Copy one sample, so that the batch's memory can go."""
+        regions, extras = (
+            ({}, ()) if to_show else (self.regions, self.verified.extras if self.verified else ())
+        )
         results, (rank, model, number) = self.results, self.origin
         return Sample(
             self.ids[row].as_py(),
             int(results.label[row]),
             int(results.prediction[row]),
             float(results.confidence[row]),
-            _own(self.inputs[row]),
-            {name: _own(mask[row]) for name, mask in self.regions.items()},
-            tuple(_own(extra[row]) for extra in (self.verified.extras if self.verified else ())),
+            self.kept_inputs(row, to_show),
+            {name: self.courier.later(mask[row]) for name, mask in regions.items()},
+            tuple(self.courier.later(extra[row]) for extra in extras),
             notes,
             rank,
             model,
@@ -100,15 +118,12 @@ class Batch:
         )
 
 
-def _own(value: Any) -> Any:
-    return value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else value
-
-
 def stack_inputs(rows: Sequence[Any]) -> Any:
     """Return the inputs of single samples as a batch."""
     return torch.stack(list(rows)) if isinstance(rows[0], Tensor) else list(rows)
 
 
+Use = Literal["show", "explain", "everywhere"]
 _Rank = tuple[float, int, int]  # priority, draw, label
 
 
@@ -120,11 +135,14 @@ class Reservoir:
         size: How many to keep.
         stratified: Take each label's first sample, then each label's second, and so on.
         seed: Orders the labels, for when there are more of them than places.
+        use: `"show"` keeps only enough of each to draw it. `"everywhere"` gives every rank all samples, and
+            otherwise only rank 0 has more than the ids, labels and predictions of another rank's.
     """
 
     size: int
     stratified: bool = False
     seed: int = 0
+    use: Use = "explain"
     _kept: dict[_Rank, Sample] = field(default_factory=dict)
     _cut: _Rank | None = None  # once it is full, no sample behind this one can get in
 
@@ -156,7 +174,28 @@ class Reservoir:
             offered = {rank: offered[rank] for rank in chosen if rank in offered}
             self._cut = chosen[-1] if chosen and not self.stratified else None
         for rank in offered.keys() - self._kept.keys():
-            self._kept[rank] = batch.sample(offered[rank], notes(offered[rank]))
+            self._kept[rank] = batch.sample(offered[rank], notes(offered[rank]), self.use == "show")
+
+    def bare(self) -> "Reservoir":
+        """Return it without what is large, for the ranks to agree on the winners."""
+        kept = {
+            rank: replace(one, inputs=None, regions={}, extras=(), notes=None)
+            for rank, one in self._kept.items()
+        }
+        return replace(self, _kept=kept)
+
+    def among(self, winners: "Reservoir") -> "Reservoir":
+        """Return those of its samples that have won."""
+        won = {
+            rank: one
+            for rank, one in self._kept.items()
+            if getattr(winners._kept.get(rank), "rank", None) == one.rank
+        }
+        return replace(self, _kept=won)
+
+    def fill(self, other: "Reservoir") -> None:
+        """Take the whole samples that a rank has of its bare ones."""
+        self._kept |= other._kept
 
     def absorb(self, other: "Reservoir") -> None:
         """Take in another rank's samples."""

@@ -20,6 +20,7 @@ from lightning_xai.engine.reading import IGNORED_LABEL, Reading
 from lightning_xai.engine.settings import Settings
 from lightning_xai.model.capture.graph import Trace
 from lightning_xai.model.capture.tracer import Tracer
+from lightning_xai.model.devices import Courier
 from lightning_xai.model.inputs import Layout
 from lightning_xai.tasks.base import TaskModel
 from lightning_xai.tasks.classification.following import (
@@ -36,7 +37,7 @@ class Step:
 
     Attributes:
         reading: What the batch held of them.
-        logits: What the model made of them.
+        logits: What the model made of them, on the host.
         task: How these become predictions.
         predicted: The step's own predictions, where it made any.
         rows: Where the samples stand in the batch.
@@ -95,6 +96,7 @@ class StepReader:
 
     Attributes:
         root: The user's module.
+        courier: Moves all that is needed of a batch to the host at once.
     """
 
     def __init__(self, trainer: Trainer, settings: Settings) -> None:
@@ -102,7 +104,7 @@ class StepReader:
         self._trainer, self._settings = trainer, settings
         self._outputs: dict[int, dict[str, Outputs]] = defaultdict(dict)  # by loader
         self._following: _Following | None = None
-        self._trace = Trace()
+        self._trace, self.courier = Trace(), Courier()
         self._before: BatchCopy | None = None
 
     def _follow(self, loader: int) -> _Following:
@@ -121,7 +123,7 @@ class StepReader:
             self._following = self._follow(loader)
         tracer = self._following.tracer
         reader = self._settings.reader
-        columns = None if batch is None else reader.columns(batch)
+        columns = None if batch is None else reader.columns(batch, self.courier)
         self._trace = tracer.start(batch)
         if columns is not None:
             # The selectors are followed too, which shows where the step computes the same.
@@ -154,10 +156,16 @@ class StepReader:
             fields = (
                 Picked.of(settings.reader.usual_field(batch, name), trace) for name in ("inputs", "labels")
             )
-            before = BatchCopy(batch, settings.reader.columns(batch), *fields)
+            before = BatchCopy(batch, settings.reader.columns(batch, self.courier), *fields)
         found = following.finder.find(trace, before, output)
-        head, count = found.head, len(found.scores)
-        labels = labels_of(found.labels, before.labels, settings.reader, count, batch)
+        self.courier.wait_for(found.scores)
+        scores, predicted, judged, given = self.courier.fetch(
+            found.scores, found.classes, found.labels and found.labels.content, before.labels.content
+        )
+        head, count = found.head, len(scores)
+        labels = labels_of(
+            found.labels, judged, replace(before.labels, content=given), settings.reader, count, batch
+        )
         ignored = ignored_index(head) if head and settings.ignore_index is None else settings.ignore_index
         classes = without_ignored(labels.classes, ignored, found.signed)
         inputs = inputs_of(
@@ -168,21 +176,29 @@ class StepReader:
         samples = per_sample(inputs.content if placed else None, size)
         layout = Layout.of(samples, self.root)
         whole = count == size and np.array_equal(rows, np.arange(size))
-        reading = Reading.of(layout.standard(samples), classes, before.columns, None if whole else rows)
+        reading = Reading.of(
+            layout.standard(samples), classes, before.columns.read(), None if whole else rows
+        )
         course = Course.of(trace, head, inputs.value, labels.fields, labels.size) if head else None
         others = [value for value in course.extras if value not in labels.fields] if course else []
         step = Step(
             reading,
-            found.task.logits(found.scores),
+            found.task.logits(scores),
             found.task,
-            found.classes,
+            predicted,
             rows,
             size,
             judged=head is None or bool(head.judgements or head.rivals),
             other_inputs=tuple(value.name for value in others if not self._is_column(value.name)),
             key=course.key if course else 0,
             model=partial(
-                following.models.model, course, reading.inputs, layout, rows, found.scores, found.task
+                following.models.model,
+                course,
+                reading.inputs,
+                layout,
+                slice(None) if whole else rows,
+                scores,
+                found.task,
             ),
         )
         if head is None or (chosen := judged_rows(head)) is None:

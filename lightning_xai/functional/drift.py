@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 import torch.nn.functional as F
-from scipy.stats import rankdata
 from torch import Tensor
 
 from lightning_xai.maskers.regions import Region, region_mask
+from lightning_xai.model.devices import widest_float
 from lightning_xai.records.columns import to_numpy
 
 
@@ -31,7 +31,25 @@ class Drift:
 
 
 def _as_maps(values: Tensor | np.ndarray) -> Tensor:
-    return torch.tensor(to_numpy(values), dtype=torch.float64)
+    maps = values.detach() if isinstance(values, Tensor) else torch.tensor(to_numpy(values))
+    return maps.to(widest_float(maps.device))
+
+
+def _ranks(flat: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """Return each value's rank less their mean, and the share that it has among the `k` highest.
+
+    Ties share.
+    """
+    # NumPy sorts several times as fast as torch does on a CPU.
+    order = torch.from_numpy(flat.numpy().argsort(1)) if flat.is_cpu else flat.argsort(1)
+    ordered, count = flat.gather(1, order), flat.shape[1]
+    starts = F.pad(ordered[:, 1:] != ordered[:, :-1], (1, 0), value=True)
+    runs = starts.cumsum(1) - 1
+    sizes = torch.zeros_like(flat).scatter_add_(1, runs, torch.ones_like(flat))
+    ends = sizes.cumsum(1)
+    ranks, shares = ends - (sizes + count) / 2, ((ends - (count - k)) / sizes).clamp(0, 1)
+    runs = torch.empty_like(runs).scatter_(1, order, runs)
+    return ranks.gather(1, runs), shares.gather(1, runs)
 
 
 def is_empty(maps: Tensor | np.ndarray) -> Tensor:
@@ -58,28 +76,22 @@ def drift(before: Tensor | np.ndarray, after: Tensor | np.ndarray, *, top: float
         >>> drift(torch.tensor([[[1.0, 0.0]]]), torch.tensor([[[0.0, 5.0]]])).distance.tolist()
         [1.0]
     """
-    maps = _as_maps(before), _as_maps(after)
+    maps = (first := _as_maps(before)), _as_maps(after).to(first)
     if maps[0].shape != maps[1].shape:
         raise ValueError(f"Maps must have one shape, got {tuple(maps[0].shape)} and {tuple(maps[1].shape)}.")
     if not 0 < top <= 1:
         raise ValueError(f"`top` must be a share in (0, 1], got {top!r}.")
     a, b = (values.flatten(1) for values in maps)
-    ranks = [torch.from_numpy(rankdata(side.numpy(), axis=1)) - (a.shape[1] + 1) / 2 for side in (a, b)]
     k = math.ceil(round(top * a.shape[1], 9))
+    ranks, highest = zip(_ranks(a, k), _ranks(b, k), strict=True)
     measures = (
         1 - cosine(a, b),
         cosine(*ranks),
-        torch.minimum(_among_highest(a, k), _among_highest(b, k)).sum(1) / k,
+        torch.minimum(*highest).sum(1) / k,
         (centre_of_mass(maps[0]) - centre_of_mass(maps[1])).norm(dim=1) / math.hypot(*maps[0].shape[1:]),
     )
     empty = is_empty(a) | is_empty(b)
-    return Drift(*(measure.masked_fill(empty, math.nan) for measure in measures))
-
-
-def _among_highest(flat: Tensor, k: int) -> Tensor:
-    cut = flat.kthvalue(flat.shape[1] - k + 1, dim=1, keepdim=True).values
-    above, tied = (flat > cut).double(), (flat == cut).double()
-    return above + tied * (k - above.sum(1, keepdim=True)) / tied.sum(1, keepdim=True)
+    return Drift(*torch.stack(measures).masked_fill(empty, math.nan).cpu().double())
 
 
 def centre_of_mass(maps: Tensor) -> Tensor:
@@ -88,7 +100,9 @@ def centre_of_mass(maps: Tensor) -> Tensor:
     centres = []
     for axis in range(1, maps.ndim):
         along = mass.movedim(axis, 1).reshape(len(maps), maps.shape[axis], -1).sum(2)
-        centres.append(along @ torch.arange(along.shape[1]).to(along) / along.sum(1))
+        centres.append(
+            along @ torch.arange(along.shape[1], dtype=along.dtype, device=along.device) / along.sum(1)
+        )
     return torch.stack(centres, 1)
 
 
@@ -101,7 +115,7 @@ def region_share(maps: Tensor | np.ndarray, region: Region, size: tuple[int, ...
         size: The size of the inputs, which the region refers to. By default that of the mask, or for a
             box that of the maps. A cell of a coarser map counts by the part of it that is inside.
     """
-    mass = _as_maps(maps).abs()
+    mass = _as_maps(torch.as_tensor(to_numpy(maps))).abs()
     grid = tuple(mass.shape[1:])
     size = size or (tuple(region.shape[-len(grid) :]) if isinstance(region, Tensor | np.ndarray) else grid)
     inside = region_mask(region, len(mass), size, "region").cpu().double()

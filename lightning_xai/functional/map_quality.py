@@ -156,7 +156,8 @@ def _enlarged(maps: Tensor, shape: tuple[int, int]) -> Tensor:
 
 
 def _cells(maps: Tensor, shape: tuple[int, int]) -> Tensor:
-    return F.adaptive_avg_pool2d(_enlarged(maps, shape), (min(_GRID, shape[0]), min(_GRID, shape[1])))[:, 0]
+    grid = min(_GRID, shape[0]), min(_GRID, shape[1])  # Apple's devices pool only sizes that divide
+    return F.adaptive_avg_pool2d(_enlarged(maps, shape).cpu(), grid)[:, 0].to(maps.device)
 
 
 def _curves(replacer: Replacer, fill: Tensor, cells: Tensor) -> Tensor:

@@ -128,3 +128,9 @@ def persistent_buffers(model: nn.Module) -> list[Tensor]:
         for name, buffer in module.named_buffers(recurse=False)
         if name not in module._non_persistent_buffers_set
     ]
+
+
+def plugin_backend() -> Any:
+    """Return the module of a device that a package has added to torch, if it has a generator."""
+    backend: Any = vars(torch).get(torch._C._get_privateuse1_backend_name())
+    return backend if hasattr(backend, "get_rng_state") and backend.is_available() else None

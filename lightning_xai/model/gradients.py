@@ -9,10 +9,12 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lightning_xai.model.compat import without_cudnn, without_reentrant_checkpoints
+from lightning_xai.model.devices import any_kernel
 from lightning_xai.model.inputs import widen
 from lightning_xai.model.isolation import hooked
 from lightning_xai.model.predictor import Predictor
 
+_LOSS_SCALE = 32
 _CASTS = (Tensor.long, Tensor.int, Tensor.to, Tensor.type)
 _LOOKUPS = (F.embedding, F.embedding_bag, F.one_hot)
 _RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
@@ -99,10 +101,25 @@ def _differentiate(
                 scores, sources = forward()
             gradients = [None] * len(sources)
             if scores.requires_grad and sources:
-                gradients = torch.autograd.grad(scores.sum(), sources, allow_unused=True)
+                with any_kernel():
+                    gradients = torch.autograd.grad(scores.sum(), sources, allow_unused=True)
         if (all if every_source else any)(gradient is not None for gradient in gradients):
             break
     return gradients
+
+
+def _scaled(model: Predictor, logits: Tensor, objective: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+    """Return the objective times a factor per sample that keeps its gradient in float16, and the factors."""
+    if not model.is_halved:
+        return objective(logits), logits.new_ones(len(logits))
+    with torch.enable_grad():
+        (slopes,) = torch.autograd.grad(objective(leaf := logits.detach().requires_grad_()).sum(), leaf)
+    factors = (_LOSS_SCALE / slopes.abs().amax(1).clamp_min(1e-30)).log2().floor().exp2()
+    return objective(logits) * factors, factors
+
+
+def _unscaled(gradient: Tensor, factors: Tensor) -> Tensor:
+    return widen(gradient) / factors.to(gradient.device).view(-1, *[1] * (gradient.ndim - 1))
 
 
 def input_gradient(
@@ -110,12 +127,13 @@ def input_gradient(
 ) -> tuple[Tensor, Tensor]:
     """Return the logits of a batch, and the gradient of `objective(logits)` by the inputs."""
     source = widen(inputs).clone().requires_grad_()
-    logits = torch.empty(0)
+    logits = factors = torch.empty(0)
 
     def forward() -> tuple[Tensor, list[Tensor]]:
-        nonlocal logits
+        nonlocal logits, factors
         logits = model(source.clone())
-        return objective(logits), [source]
+        scores, factors = _scaled(model, logits, objective)
+        return scores, [source]
 
     (gradient,) = differentiate(forward)
     if gradient is None:
@@ -124,7 +142,7 @@ def input_gradient(
             "`.data` or an integer cast). Pass a differentiable function "
             "(in a Trainer: Recorder(forward=...)), or use occlusion, which needs no gradient."
         )
-    return logits.detach(), gradient
+    return logits.detach(), _unscaled(gradient, factors)
 
 
 def embedding_gradient(
@@ -135,7 +153,7 @@ def embedding_gradient(
         [] if model.module is None else [m for m in model.module.modules() if isinstance(m, nn.Embedding)]
     )
     sources: list[Tensor] = []
-    logits, turned = torch.empty(0), False
+    logits, factors, turned = torch.empty(0), torch.empty(0), False
 
     def keep(module: nn.Module, args: Any, output: Tensor) -> Tensor | None:
         nonlocal turned
@@ -149,11 +167,12 @@ def embedding_gradient(
         return sources[0].clone()
 
     def forward() -> tuple[Tensor, list[Tensor]]:
-        nonlocal logits
+        nonlocal logits, factors
         sources.clear()
         with hooked(dict.fromkeys(embeddings, keep)):
             logits = model(ids.clone())
-        return objective(logits), sources
+        scores, factors = _scaled(model, logits, objective)
+        return scores, sources
 
     (gradient,) = differentiate(forward) or [None]
     if gradient is None:
@@ -161,4 +180,4 @@ def embedding_gradient(
             "Integer inputs have no gradient, and no nn.Embedding of the model looks them up. "
             "Pass the module itself and not a function, or use occlusion."
         )
-    return logits.detach(), widen(gradient.transpose(0, 1) if turned else gradient)
+    return logits.detach(), _unscaled(gradient.transpose(0, 1) if turned else gradient, factors)

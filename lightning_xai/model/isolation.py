@@ -11,12 +11,30 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_xai.model.compat import eager, own_buffers
+from lightning_xai.model.compat import eager, own_buffers, plugin_backend
 
 
-def _generators() -> list[torch.Generator]:
-    on_gpu = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
-    return [torch.default_generator, *on_gpu]
+def _generators() -> list[Any]:
+    """Return torch's global generators, of the devices that are in use."""
+    started = [one for one in (torch.cuda, torch.xpu) if one.is_initialized()]
+    others = [
+        _Generator(one)
+        for one in (torch.mps if torch.backends.mps.is_available() else None, plugin_backend())
+        if one
+    ]
+    return [
+        torch.default_generator,
+        *(generator for one in started for generator in one.default_generators),
+        *others,
+    ]
+
+
+class _Generator:
+    """That of a backend that has functions for it, and no object."""
+
+    def __init__(self, backend: Any) -> None:
+        self.get_state, self.set_state = backend.get_rng_state, backend.set_rng_state
+        self.manual_seed = getattr(backend, "manual_seed_all", None) or backend.manual_seed
 
 
 class RandomState:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_xai.model.inputs import widen
+from lightning_xai.model.devices import constant
 from lightning_xai.records.columns import to_numpy
 
 Channels = float | Sequence[float] | Tensor
@@ -47,8 +47,9 @@ class PixelSpace:
                     f"`normalize` must have one value or one per channel, got {len(part)} for inputs of "
                     f"shape {tuple(inputs.shape)}."
                 )
-        like, shape = widen(inputs[:0]), (1, -1, *[1] * (inputs.ndim - 2))
-        return like.new_tensor(self.mean).view(shape), like.new_tensor(self.std).view(shape)
+        dtype, shape = torch.promote_types(inputs.dtype, torch.float32), (1, -1, *[1] * (inputs.ndim - 2))
+        mean, std = (constant(part, dtype, inputs.device).view(shape) for part in (self.mean, self.std))
+        return mean, std
 
     def to_pixels(self, inputs: Tensor) -> Tensor:
         """Undo the normalisation, in at least float32."""
@@ -60,16 +61,20 @@ class PixelSpace:
         mean, std = self.statistics(pixels)
         return (pixels - mean) / std
 
-    def excess(self, inputs: Tensor) -> tuple[float, float] | None:
+    def extremes(self, inputs: Tensor) -> Tensor:
+        """Return the lowest and the highest pixel."""
+        return torch.stack(torch.aminmax(self.to_pixels(inputs)))
+
+    def excess(self, inputs: Tensor, extremes: Tensor | None = None) -> tuple[float, float] | None:
         """Return the range of the pixels if it passes the bounds by more than rounding, else None."""
-        low, high = (float(value) for value in torch.aminmax(self.to_pixels(inputs)))
+        low, high = (self.extremes(inputs) if extremes is None else extremes).tolist()
         rounding = torch.finfo(inputs.dtype).eps if inputs.is_floating_point() else 0.0
         slack = max(rounding, 1e-5) * max(abs(low), abs(high), *map(abs, self.mean))
         return None if self.low - slack <= low and high <= self.high + slack else (low, high)
 
-    def check(self, inputs: Tensor, method: str) -> None:
+    def check(self, inputs: Tensor, method: str, extremes: Tensor | None = None) -> None:
         """Raise `ValueError` if the inputs are not pixels within the bounds."""
-        if found := self.excess(inputs):
+        if found := self.excess(inputs, extremes):
             raise ValueError(
                 f"{method} works in pixel units, within bounds=({self.low:g}, {self.high:g}), but the pixels "
                 f"span {found[0]:.4g} to {found[1]:.4g}. If the inputs are normalised, pass their "

@@ -9,10 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lightning_xai.model.devices import moved
 from lightning_xai.model.inputs import Layout, as_tensor, kind_of, take, widen
 from lightning_xai.model.isolation import untouched
 
 Model = Callable[..., Any]
+HALF_ROUNDING = 0.1  # of the largest output, by which two kernels in 16 bits may differ
 P = TypeVar("P", bound="Predictor")
 
 
@@ -54,7 +56,8 @@ class Predictor:
         weight = self.weight
         with self.precision():
             autocast = torch.is_autocast_enabled("cpu" if weight is None else weight.device.type)
-        return autocast or (weight is not None and weight.element_size() < 4)
+        weights = () if self.module is None else self.module.parameters()
+        return autocast or any(one.is_floating_point() and one.element_size() < 4 for one in weights)
 
     @contextmanager
     def observed(self) -> Iterator[None]:
@@ -74,7 +77,7 @@ class Predictor:
                 f"`inputs` must be a batch of at least one sample, got shape {tuple(tensor.shape)}. "
                 "For one sample, pass inputs[None]."
             )
-        return tensor if (weight := self.weight) is None else tensor.to(weight.device)
+        return tensor if (weight := self.weight) is None else moved(tensor, weight.device)
 
     def accept(self: P, inputs: Any, keep_arrays: bool = False) -> tuple[P, Tensor]:
         """Return the batch as methods work on it, placed and with its channels first, and the model for that.
@@ -144,7 +147,9 @@ class Predictor:
 
     def agree(self, found: Tensor, expected: Tensor) -> bool:
         """Compare two of its outputs, up to the rounding that another batch size or kernel brings."""
-        return same_outputs(found, expected, 5e-2 if self.is_halved else 1e-3 if found.is_cpu else 1e-2)
+        return same_outputs(
+            found, expected, HALF_ROUNDING if self.is_halved else 1e-3 if found.is_cpu else 1e-2
+        )
 
 
 def same_outputs(found: Tensor, expected: Tensor, rounding: float = 1e-4) -> bool:

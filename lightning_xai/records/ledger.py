@@ -14,7 +14,7 @@ CORE_COLUMNS = ("id", "label", "prediction", "confidence", "loss", "fingerprint"
 PAIRING_COLUMNS = ("id", "label", "prediction", "fingerprint")
 SAMPLES, NAMED = b"lightning_xai.samples", b"lightning_xai.named"  # keys of a ledger's metadata
 NO_PREDICTION = -1  # of a sample whose outputs are NaN
-_BATCHES_PER_CHUNK = 64
+_BATCHES_PER_CHUNK, _BATCHES_PER_MOVE = 64, 1024
 
 
 class LedgerBuilder:
@@ -22,20 +22,37 @@ class LedgerBuilder:
 
     def __init__(self) -> None:
         self._chunks: dict[str, list[pa.Array]] = defaultdict(list)
-        self._batches = 0
+        self._waiting: dict[str, list[Any]] = defaultdict(list)
 
     def append(self, columns: Mapping[str, Any]) -> None:
         """Add a batch. A matrix becomes a column of fixed-size lists."""
-        self._batches += 1
         for name, values in columns.items():
-            chunks = self._chunks[name]
-            chunks.append(values if isinstance(values, pa.Array) else _as_arrow(np.array(to_numpy(values))))
-            if self._batches % _BATCHES_PER_CHUNK == 0:
-                chunks[-_BATCHES_PER_CHUNK:] = [concatenate(chunks[-_BATCHES_PER_CHUNK:])]
+            if getattr(values, "is_cpu", True):
+                self._waiting[name].append(
+                    values if isinstance(values, pa.Array) else _as_arrow(np.array(to_numpy(values)))
+                )
+            else:  # reading it now would make the host wait for the device
+                self._waiting[name].append(values.detach().clone())
+            own = self._waiting[name]
+            if len(own) >= (_BATCHES_PER_CHUNK if isinstance(own[-1], pa.Array) else _BATCHES_PER_MOVE):
+                self._settle(name)
+
+    def _settle(self, name: str) -> None:
+        parts = self._waiting[name]
+        if parts and not any(isinstance(part, pa.Array) for part in parts):
+            whole, start = parts[0].new_empty(sum(map(len, parts)), *parts[0].shape[1:]), 0
+            for part in parts:
+                whole[start : (start := start + len(part))] = part
+            parts = [whole]
+        arrays = [part if isinstance(part, pa.Array) else _as_arrow(to_numpy(part)) for part in parts]
+        self._chunks[name] += [concatenate(arrays)] if arrays else []
+        self._waiting[name] = []
 
     def build(self) -> pa.Table:
         """Return the rows so far."""
-        return pa.table({name: concatenate(chunks) for name, chunks in self._chunks.items()})
+        for name in self._waiting:
+            self._settle(name)
+        return pa.table({name: concatenate(self._chunks[name]) for name in self._waiting})
 
 
 def _as_arrow(values: np.ndarray) -> pa.Array:

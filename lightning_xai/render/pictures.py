@@ -1,13 +1,16 @@
 """Samples as pictures."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from PIL import Image, ImageDraw
 from scipy.ndimage import binary_erosion
 from torch import Tensor
 
+from lightning_xai.model.inputs import widen
 from lightning_xai.model.pixels import PixelSpace
 from lightning_xai.records.columns import to_numpy
 from lightning_xai.render.heat import plane, stretch_labels
@@ -34,6 +37,16 @@ def _traces(channels: np.ndarray, side: int) -> np.ndarray:
         heights = band * (index + 0.95 - 0.9 * values)
         ImageDraw.Draw(image).line(np.column_stack([times, heights]).ravel().tolist(), "white", 3)
     return np.asarray(image.reduce(2))
+
+
+def reduced(sample: Any) -> Any:
+    """Return a large image or volume with no more values than its `picture` needs, and all else as it is."""
+    if not isinstance(sample, Tensor) or sample.ndim < 3 or sample[0].numel() <= (3 * SIDE) ** 2:
+        return sample
+    if sample.ndim == 4:  # of eight slices, `plane` picks those that it would of all
+        sample = torch.stack([sample[:, index * sample.shape[1] // 8] for index in range(8)], 1)
+    step = min(max(max(sample.shape[-2:]) // (2 * SIDE), 1), *sample.shape[-2:])
+    return F.avg_pool2d(widen(sample), step)
 
 
 def picture(sample: Tensor, space: PixelSpace, like: Tensor | None = None, side: int = SIDE) -> np.ndarray:

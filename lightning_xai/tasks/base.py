@@ -54,7 +54,8 @@ class TaskModel(Predictor):
     task: Task = field(kw_only=True)
 
     def __call__(self, inputs: Any) -> Tensor:
-        return self.task.read(self, inputs)
+        outputs = self.task.read(self, inputs)  # a function may have moved the inputs to its device
+        return outputs.to(inputs.device) if self.weight is None and isinstance(inputs, Tensor) else outputs
 
     def predictions(self, inputs: Any) -> Tensor:
         """Return the predictions for a batch."""

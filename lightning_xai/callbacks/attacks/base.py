@@ -114,13 +114,15 @@ class AttackCallback(Prober):
             batch, current, audit_queries=queries, seed=current.settings.seed, **self._shared(current)
         )
         # "Right before the attack" is what validation saw, even where rounding makes a second forward differ.
-        correct = (
-            np.where(np.array(self.epsilons)[:, None] > 0, to_numpy(attack.correct), True) & ~batch.wrong
-        )
+        held, predictions = batch.courier.fetch(attack.correct, attack.predictions)
+        correct = np.where(np.array(self.epsilons)[:, None] > 0, held.numpy(), True) & ~batch.wrong
         current.reservoir(f"{self.name}/examples", self.examples).offer(
             batch,
             priority=2 * batch.wrong + correct[-1],
-            notes=lambda row: (attack.adversarial([row])[:, 0].cpu(), attack.predictions[:, row].tolist()),
+            notes=lambda row: (
+                batch.courier.later(attack.adversarial(slice(row, row + 1))[:, 0]),
+                predictions[:, row].tolist(),
+            ),
         )
         columns = {f"{_key(e)}/correct": flags for e, flags in zip(self.epsilons, correct, strict=True)}
         if attack.audit is not None:

@@ -86,7 +86,10 @@ class ShortcutScan(Prober):
 
     def measure(self, batch: Batch, current: Pass) -> Mapping[str, Any]:
         current.reservoir(
-            f"{self.name}/samples", _REHEARSED if current.rehearsal else self.count, stratified=True
+            f"{self.name}/samples",
+            _REHEARSED if current.rehearsal else self.count,
+            stratified=True,
+            use="everywhere",
         ).offer(batch)
         return super().measure(batch, current)
 

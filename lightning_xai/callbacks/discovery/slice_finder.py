@@ -98,7 +98,7 @@ class SliceFinder(Observer):
         )
 
     def measure(self, batch: Batch, current: Pass) -> Mapping[str, Any]:
-        current.reservoir(f"{self.name}/errors", _KEPT_ERRORS).offer(batch, batch.wrong)
+        current.reservoir(f"{self.name}/errors", _KEPT_ERRORS, use="show").offer(batch, batch.wrong)
         padding = getattr(getattr(current.settings.masker, "tokenizer", None), "pad_token_id", None)
         columns = input_properties(batch.inputs, current.space, padding)
         state = current.state(self.name, _Embeddings)
@@ -107,15 +107,23 @@ class SliceFinder(Observer):
             width = min(layer.in_features, SKETCH_WIDTH)
             whole = len(captured) == 1 and len(captured[0]) == batch.size and captured[0].shape[1] == width
             blank = torch.zeros(len(batch.ids), width)
-            embedding: Tensor = captured[0][batch.rows] if whole else blank
+            in_order = np.array_equal(batch.rows, np.arange(batch.size))
+            embedding: Tensor = captured[0][slice(None) if in_order else batch.rows] if whole else blank
             columns["embedding"] = embedding
         return columns
 
     def derive(self, current: Pass) -> Mapping[str, Any]:
-        if f"{self.name}/embedding" not in current.ledger.column_names:
-            return {}
+        prefix, rows = f"{self.name}/", current.ledger
+        # Rounded, so that a condition in words picks the same rows of the stored ledger.
+        own = {
+            name.removeprefix(prefix): ledger.values(rows, name).astype(float).round(4)
+            for name in rows.column_names
+            if name.startswith(prefix) and pa.types.is_floating(rows[name].type)
+        }
+        if f"{prefix}embedding" not in rows.column_names:
+            return own
         points = ledger.values(current.ledger, f"{self.name}/embedding")
-        return {
+        return own | {
             "embedding": None,
             "cluster": clusters(points, current.settings.seed) if points.any() else None,
         }

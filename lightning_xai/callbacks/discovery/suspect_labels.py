@@ -48,7 +48,7 @@ class SuspectLabels(Observer):
         return ["confidently_wrong_rate", "forgotten_rate"]
 
     def measure(self, batch: Batch, current: Pass) -> Mapping[str, Any]:
-        current.reservoir(f"{self.name}/worst", 4 * GALLERY_SIZE).offer(
+        current.reservoir(f"{self.name}/worst", 4 * GALLERY_SIZE, use="show").offer(
             batch, batch.wrong, -batch.results.loss
         )
         return {}

@@ -121,7 +121,7 @@ class Explainer(Prober):
                 model, inputs, *labels_and_regions(probes), self.context(inputs, current)
             )
             scores = model.task.score(result.logits, result.target, "probability").tolist()
-            columns = {name: values.double().tolist() for name, values in figures.items()}
+            columns = {name: to_numpy(values).astype(float).tolist() for name, values in figures.items()}
             explained = []
             for row, (probe, values) in enumerate(zip(probes, to_numpy(result.values.float()), strict=True)):
                 own = {name: column[row] for name, column in columns.items()}
@@ -157,9 +157,11 @@ class Explainer(Prober):
         frames = self._frames(current, [*history[-1:], *filter(None, [pinned])], shown)
         previous, moves = history and frames.get(history[-1]["location"]), None
         if previous:
-            moves = self._add_drift(report, previous, now, "")
+            moves = self._add_drift(report, previous, now, "", current.device)
         if pinned and (frame := frames.get(pinned["location"])):
-            self._add_drift(report, frame, now, "_pinned", moves if frame is previous else None)
+            self._add_drift(
+                report, frame, now, "_pinned", current.device, moves if frame is previous else None
+            )
         report.tables["probes"] = self._probe_table(current, now, moves or {})
         report.evidence |= {f"cards/{key}": probe.card for key, probe in now.probes.items() if probe.card}
         if cards := [probe.card for probe in now.probes.values() if probe.card][:SHOWN_CARDS]:
@@ -202,9 +204,10 @@ class Explainer(Prober):
         before: Frame,
         now: Frame,
         suffix: str,
+        device: torch.device,
         known: dict[str, dict[str, float]] | None = None,
     ) -> dict[str, dict[str, float]]:
-        moves = compare(before, now) if known is None else known
+        moves = compare(before, now, device) if known is None else known
         if not moves:
             warnings.warn(
                 f"{self.name} has no drift: none of its probes was one in epoch {before.epoch}. "

@@ -5,12 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+import torch
 
 from lightning_xai.functional.drift import drift
+from lightning_xai.model.batching import chunks
 from lightning_xai.records.report import Card
 from lightning_xai.records.run import StoredPass
 
 MEASURES = ("drift", "rank_correlation", "top_k_overlap", "centre_shift")
+_VALUES_AT_ONCE = 2**21
 
 
 @dataclass(frozen=True)
@@ -63,16 +66,24 @@ class Frame:
         return probe if probe is not None and probe.label == label else None
 
 
-def compare(before: Frame, after: Frame) -> dict[str, dict[str, float]]:
+def compare(before: Frame, after: Frame, device: torch.device) -> dict[str, dict[str, float]]:
     """Return the drift measures and whether the prediction flipped, for each probe that both frames have."""
     by_shape: dict[tuple[int, ...], list[tuple[str, Explained, Explained]]] = {}
     for key, new in after.probes.items():
         if (old := before.find(key, new.label)) and old.values.shape == new.values.shape:
             by_shape.setdefault(new.values.shape, []).append((key, old, new))
     moves = {}
-    for pairs in by_shape.values():
+    for pairs in (
+        same[rows]
+        for shape, same in by_shape.items()
+        for rows in chunks(len(same), max(_VALUES_AT_ONCE // math.prod(shape), 1))
+    ):
+        _, olds, news = zip(*pairs, strict=True)
         moved = drift(
-            np.stack([old.values for _, old, _ in pairs]), np.stack([new.values for _, _, new in pairs])
+            *(
+                torch.from_numpy(np.stack([one.values for one in side])).to(device, torch.float32)
+                for side in (olds, news)
+            )
         )
         for row, (key, old, new) in enumerate(pairs):
             moves[key] = {name: float(m[row]) for name, m in zip(MEASURES, vars(moved).values(), strict=True)}

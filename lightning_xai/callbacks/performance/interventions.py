@@ -116,7 +116,7 @@ class Interventions(Observer):
                 columns |= {f"{prefix}prediction": after.predictions, f"{prefix}score": after.scores}
                 ask_references(changed, prefix)
                 for row, notes in pictures.items():
-                    notes[name] = (changed[row].to("cpu", copy=True), int(after.predictions[row]))
+                    notes[name] = (batch.courier.later(changed[row]), int(after.predictions[row]))
         return columns
 
     def _column(self, rows: pa.Table, condition: str | None, figure: str) -> np.ndarray:

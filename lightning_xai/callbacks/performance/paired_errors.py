@@ -139,7 +139,7 @@ class PairedErrors(Observer):
             return {}
         cells = 2 * batch.wrong + was_wrong
         for name in _GALLERIES:
-            reservoir = current.reservoir(f"{self.name}/{name}", GALLERY_SIZE)
+            reservoir = current.reservoir(f"{self.name}/{name}", GALLERY_SIZE, use="show")
             reservoir.offer(batch, cells == CELLS.index(name), -batch.results.confidence)
         return columns
 

@@ -19,15 +19,17 @@ _MEASURABLE = (1e-3, 2e-2)  # of the pixels' range, for an epsilon whose effect 
 _TOLERANCE, _BISECTIONS = 10, 8
 
 
-def check_gradients(batch: AttackedBatch, rows: Tensor, epsilon: float, queries: int, seed: int) -> Audit:
-    """Audit some samples of a batch under attack. An honest gradient costs one forward pass."""
+def check_gradients(batch: AttackedBatch, held: Tensor, epsilon: float, queries: int, seed: int) -> Audit:
+    """Audit the samples of a batch that have `held`. An honest gradient costs one forward pass."""
     longer = [share * batch.span for share in _MEASURABLE if share * batch.span > epsilon]
+    misleading = held.clone()
+    rows = batch.everyone[held] if held.is_cpu else batch.everyone  # on a device, picking them costs a wait
     for step in (*(scale * epsilon for scale in _SCALES), *longer):
         if len(rows):
-            rows = rows[~_holds(batch, rows, step)]
-    misleading = torch.isin(batch.everyone, rows)
+            misleading[rows] &= ~_holds(batch, rows, step)
+            rows = batch.everyone[misleading] if batch.read(misleading.any()) else rows[:0]
     broken = _search(batch, rows, epsilon, queries, seed) if len(rows) and queries else rows[:0]
-    return Audit(misleading, torch.isin(batch.everyone, broken))
+    return Audit(misleading, torch.zeros_like(held).index_fill(0, broken, True))
 
 
 def _holds(batch: AttackedBatch, rows: Tensor, step: float) -> Tensor:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lightning_xai.functional.explanation import Classes
 from lightning_xai.model.batching import choose_batch_size, in_batches
+from lightning_xai.model.devices import constant, fetch
 from lightning_xai.model.gradients import input_gradient
 from lightning_xai.model.inputs import Layout, widen
 from lightning_xai.model.pixels import PixelSpace
@@ -116,19 +117,31 @@ class AttackedBatch:
         model, batch = model.accept(inputs)
         model = model.for_floats(batch)
         self._layout = model.layout or Layout()
-        space.check(batch, "An attack")
-        _check_resolution(model, batch, budgets, space)
+        self._unchecked: tuple[Tensor, ...] = batch.new_empty(0), space.extremes(batch), batch.abs().max()
         self.inputs, self._budgets, self._space, self._norm = widen(batch), budgets, space, norm
-        self.labels = model.task.labels(labels, len(batch), "labels").to(batch.device)
+        self._given, self._model = model.task.labels(labels, len(batch), "labels"), model
+        self.labels = self._given.to(batch.device)
+        if batch.is_cpu:
+            self.read(None)
         self._model = tuned(model, self.inputs, len(batch) * (2 + len(budgets)))
         self._size = choose_batch_size(batch, batch_size)
         self.span = _span(space)
         self.everyone = torch.arange(len(batch), device=batch.device)
         self.clean, self.direction, self.loss, self.slope = self.ascent(self.everyone, self.inputs)
 
+    def read(self, values: Any) -> Any:
+        """Return values on the host. The first time, the inputs are checked in the same move."""
+        if not self._unchecked:
+            return fetch(values)[0]
+        (like, *ends), self._unchecked = self._unchecked, ()
+        values, extremes, largest = fetch(values, *ends)
+        self._space.check(like, "An attack", extremes)
+        _check_resolution(self._model, float(largest), self._budgets, self._space)
+        return values
+
     def _loss(self, rows: Tensor, logits: Tensor) -> Tensor:
-        self._model.task.check_labels(labels := self.labels[rows], logits)
-        return self._model.task.attack_loss(logits, labels)
+        self._model.task.check_labels(self._given, logits)
+        return self._model.task.attack_loss(logits, self.labels[rows])
 
     def ask(self, rows: Tensor, inputs: Callable[[slice], Tensor]) -> tuple[Tensor, Tensor]:
         """Return some samples' predictions and losses. `inputs` builds a few, by their place in `rows`."""
@@ -194,11 +207,12 @@ class AttackedBatch:
     ) -> Attack:
         """Return the result, from the (epsilons, N) predictions on the adversarial inputs."""
         lost, right = ~self.direction.flatten(1).any(1), self.clean == self.labels
-        budgets = torch.tensor(self._budgets, device=lost.device)[:, None]
+        budgets = constant(self._budgets, torch.float32, lost.device)[:, None]
         correct, found = (predictions == self.labels) & right & ~(budgets.gt(0) & lost), None
         if audit is not None:
-            found = audit(self, self.everyone[(correct & budgets.gt(0)).any(0)], max(self._budgets))
+            found = audit(self, (correct & budgets.gt(0)).any(0), max(self._budgets))
             correct &= ~(found.misleading & budgets.gt(0))
+        self.read(None)
         del self._model  # the result keeps this object, and must not keep the model or its folded weights
 
         def as_given(rows: slice | Sequence[int]) -> Tensor:
@@ -215,11 +229,11 @@ def _length(values: Tensor) -> Tensor:
     return _per_sample(values.flatten(1).norm(dim=1), values)
 
 
-def _check_resolution(model: TaskModel, inputs: Tensor, budgets: Sequence[float], space: PixelSpace) -> None:
+def _check_resolution(model: TaskModel, largest: float, budgets: Sequence[float], space: PixelSpace) -> None:
     weight = model.weight
     if weight is None or weight.element_size() > 2 or not any(budgets):
         return
-    spacing = torch.finfo(weight.dtype).eps * 2.0 ** float(inputs.abs().max().float().log2().ceil() - 1)
+    spacing = torch.finfo(weight.dtype).eps * 2.0 ** (np.ceil(np.log2(largest or 1)) - 1)
     smallest = min(filter(None, budgets))
     if smallest / max(space.std) <= spacing / 2:
         raise ValueError(

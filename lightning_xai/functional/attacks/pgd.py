@@ -1,6 +1,7 @@
 """Projected gradient descent."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -75,16 +76,22 @@ def pgd(
     budgets, wrapped = check_epsilons(epsilons, space, norm), classifier(model)
     with wrapped.observed():
         batch = AttackedBatch(wrapped, inputs, labels, budgets, space, norm, batch_size)
-        starts = _starts(batch.inputs[0], norm, restarts, seed) if random_start else [0 * batch.inputs[0]]
+        like = batch.inputs[0]
+        starts = (
+            _starts(like.shape, like.dtype, like.device, norm, restarts, seed) if random_start else [0 * like]
+        )
         worst, predicted, found = batch.inputs.clone(), batch.clean.clone(), {}
 
         def note(rows: Tensor, changed: Tensor, predictions: Tensor) -> Tensor:
-            worst[rows], predicted[rows] = changed, predictions
-            return predictions == batch.labels[rows]
+            """Keep the inputs of the samples that stood until now, and return which still do."""
+            stood = predicted[rows] == batch.labels[rows]
+            worst[rows] = changed.where(stood.view(-1, *[1] * like.ndim), worst[rows])
+            predicted[rows] = predictions.where(stood, predicted[rows])
+            return stood & (predictions == batch.labels[rows])
 
         def standing() -> Sequence[Tensor]:
             rows = batch.everyone[predicted == batch.labels]
-            return rows.split(max(_VALUES_AT_ONCE // worst[0].numel(), 1)) if len(rows) else ()
+            return rows.split(max(_VALUES_AT_ONCE // like.numel(), 1)) if len(rows) else ()
 
         def judge(rows: Tensor, changed: Tensor) -> None:
             note(rows, changed, batch.ask(rows, changed.__getitem__)[0])
@@ -94,13 +101,15 @@ def pgd(
                 judge(rows, batch.one_step(rows, epsilon))
             for rows, start in ((rows, start) for start in starts if epsilon for rows in standing()):
                 changed = batch.move(rows, (epsilon * start).expand(len(rows), *start.shape), epsilon)
-                for _ in range(steps):
+                for number in range(steps):
                     predictions, direction, _, _ = batch.ascent(rows, changed)
                     held = note(rows, changed, predictions)
-                    if not len(rows := rows[held]):
-                        break
-                    step = direction[held].to(changed.dtype) * (step_size or 2.5 * epsilon / steps)
-                    changed = batch.move(rows, batch.change(rows, changed[held]) + step, epsilon)
+                    if like.is_cpu or number % 2:  # on a device, dropping the broken ones costs a wait
+                        if not len(kept := held.nonzero()[:, 0]):
+                            break
+                        rows, changed, direction = rows[kept], changed[kept], direction[kept]
+                    step = direction.to(changed.dtype) * (step_size or 2.5 * epsilon / steps)
+                    changed = batch.move(rows, batch.change(rows, changed) + step, epsilon)
                 else:
                     judge(rows, changed)
             found[epsilon] = worst.clone(), predicted.clone()
@@ -111,14 +120,17 @@ def pgd(
         )
 
 
-def _starts(like: Tensor, norm: Norm, count: int, seed: int) -> list[Tensor]:
+@lru_cache(maxsize=1)
+def _starts(
+    shape: torch.Size, dtype: torch.dtype, device: torch.device, norm: Norm, count: int, seed: int
+) -> list[Tensor]:
     """Return changes within a budget of 1, drawn on the CPU to be alike on any device."""
     generator = torch.Generator().manual_seed(seed)
 
     def draw() -> Tensor:
         if norm == "inf":
-            return 2 * torch.rand(like.shape, generator=generator) - 1
-        noise = torch.randn(like.shape, generator=generator)
+            return 2 * torch.rand(shape, generator=generator) - 1
+        noise = torch.randn(shape, generator=generator)
         return noise / noise.norm() * torch.rand((), generator=generator)
 
-    return [draw().to(like) for _ in range(count)]
+    return [draw().to(device, dtype) for _ in range(count)]

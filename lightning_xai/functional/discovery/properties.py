@@ -1,6 +1,7 @@
 """Cheap numbers that describe a sample, for slices where the data has no attributes."""
 
 import warnings
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,6 @@ from torch import Tensor
 
 from lightning_xai.model.inputs import kind_of
 from lightning_xai.model.pixels import PixelSpace
-from lightning_xai.records.columns import to_numpy
 
 SKETCH_WIDTH = 24
 _MOST_CLUSTERS, _ROWS_PER_CLUSTER, _FITTED_ROWS = 32, 60, 10_000
@@ -24,7 +24,7 @@ def input_properties(inputs: Any, space: PixelSpace, padding: int | None = None)
     if kind == "other" and all(getattr(one, "ndim", 0) >= 2 for one in inputs):  # images of several sizes
         each = [input_properties(one[None], space) for one in inputs]
         return {
-            name: np.concatenate([one[name] for one in each])
+            name: torch.cat([one[name] for one in each])
             for name in each[0]
             if all(name in one for one in each)
         }
@@ -41,17 +41,21 @@ def input_properties(inputs: Any, space: PixelSpace, padding: int | None = None)
     if pixels.ndim == 4 and pixels.shape[1] == 3:
         red, green, blue = pixels.mean((2, 3)).unbind(1)
         properties |= {"warmth": red - blue, "greenness": green - (red + blue) / 2}
-    return {name: to_numpy(values).astype(float).round(4) for name, values in properties.items()}
+    return properties
 
 
 def sketch(embedding: Tensor) -> Tensor:
     """Return unit-length embeddings in few columns, by a fixed random projection."""
     flat = embedding.flatten(1).float()
     if flat.shape[1] > SKETCH_WIDTH:
-        flat = flat @ torch.randn(flat.shape[1], SKETCH_WIDTH, generator=torch.Generator().manual_seed(0)).to(
-            flat
-        )
+        flat = flat @ _projection(flat.shape[1], flat.device)
     return torch.nn.functional.normalize(flat.nan_to_num(0, 0, 0))
+
+
+@lru_cache(maxsize=2)
+def _projection(width: int, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.randn(width, SKETCH_WIDTH, generator=torch.Generator().manual_seed(0)).to(device)
 
 
 def clusters(points: np.ndarray, seed: int) -> np.ndarray:

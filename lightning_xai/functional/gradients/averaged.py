@@ -12,6 +12,7 @@ from lightning_xai.maskers.fills import Fill, fill_for
 from lightning_xai.model.batching import choose_batch_size, in_batches, logits_in_batches
 from lightning_xai.model.gradients import input_gradient
 from lightning_xai.model.inputs import kind_of, widen
+from lightning_xai.model.isolation import reseed
 from lightning_xai.model.predictor import Model
 from lightning_xai.model.speedups.tuning import tuned
 from lightning_xai.records.names import check_count
@@ -148,8 +149,8 @@ def smooth_grad(
     check_count("num_samples", num_samples)
     with (wrapped := classifier(model)).observed():
         averager = _Averager(wrapped, inputs, target, num_samples, batch_size)
-        clean, generator = averager.inputs, torch.Generator().manual_seed(seed)
-        noise = torch.randn(num_samples, *clean.shape[1:], generator=generator).to(clean)
+        reseed(seed)
+        noise = torch.randn(num_samples, *(clean := averager.inputs).shape[1:], device=clean.device).to(clean)
         span = (clean.flatten(1).amax(1) - clean.flatten(1).amin(1)).view(-1, *[1] * (clean.ndim - 1))
         scale = 0.15 * span if std is None else torch.full_like(span, std)
         values = averager.total(

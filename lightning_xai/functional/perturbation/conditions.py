@@ -78,8 +78,8 @@ class Noise:
         _check_amount("std", self.std)
 
     def __call__(self, pixels: Tensor, bounds: Bounds = _UNIT) -> Tensor:
-        noise = torch.randn(pixels.shape, dtype=pixels.dtype)  # drawn on the CPU, to be alike on any device
-        return (pixels + self.std * noise.to(pixels.device)).clamp(*bounds)
+        noise = torch.randn(pixels.shape, dtype=pixels.dtype, device=pixels.device)
+        return (pixels + self.std * noise).clamp(*bounds)
 
 
 @dataclass(frozen=True)
@@ -147,7 +147,7 @@ class Cover:
             if region not in known:
                 raise ValueError(f"{region!r} is not one of the named `regions`. {suggest(region, known)}")
             region = known[region]
-        inside = region_mask(region, len(pixels), map_shape(pixels), type(self).__name__).to(pixels.device)
+        inside = region_mask(region, len(pixels), map_shape(pixels), type(self).__name__, pixels.device)
         painted = with_channel_axis(self._painted(inside), pixels)
         return torch.where(painted, fill_for(pixels, self.fill, "fill"), pixels)
 

@@ -1,5 +1,6 @@
 """Applying a user's condition: in pixel units, with what it asks for, and with the same draws every time."""
 
+import copy
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor, nn
 
+from lightning_xai.model.devices import moved
 from lightning_xai.model.inputs import kind_of
 from lightning_xai.model.isolation import RandomState, reseed
 from lightning_xai.model.pixels import PixelSpace
@@ -57,7 +59,7 @@ def perturb(name: str, condition: Condition, samples: ConditionBatch, space: Pix
     A condition that draws random numbers is applied to each sample alone, seeded by its id, so that neither
     the batch size nor the order matters. One that mixes the samples of a batch needs them together.
     """
-    asked = requests(name, condition)
+    asked, condition = requests(name, condition), _beside(condition, samples.inputs)
     seeds = scramble(id_keys(samples.ids), hash_text(f"{seed}/{name}")).tolist()
     numeric = kind_of(samples.inputs) != "integers"
     pixels = space.to_pixels(samples.inputs) if numeric else samples.inputs
@@ -99,6 +101,16 @@ def perturb(name: str, condition: Condition, samples: ConditionBatch, space: Pix
     )
 
 
+def _beside(condition: Condition, inputs: Tensor) -> Condition:
+    """Return a condition with its weights on the device of the inputs.
+
+    The user's object stays where it is.
+    """
+    own = (*condition.parameters(), *condition.buffers()) if isinstance(condition, nn.Module) else ()
+    away = isinstance(condition, nn.Module) and any(tensor.device != inputs.device for tensor in own)
+    return copy.deepcopy(condition).to(inputs.device) if away else condition  # type: ignore[attr-defined]
+
+
 def _is_torchvision(condition: Condition) -> bool:
     return type(condition).__module__.startswith("torchvision")
 
@@ -114,6 +126,6 @@ def _answer(request: str, samples: ConditionBatch, space: PixelSpace, rows: slic
     if request == "attributes":
         arrays = {name: np.array(column[rows]) for name, column in samples.attributes.items()}
         return {
-            name: a if a.dtype == object else torch.tensor(a, device=device) for name, a in arrays.items()
+            name: a if a.dtype == object else moved(torch.tensor(a), device) for name, a in arrays.items()
         }
     return space.low, space.high

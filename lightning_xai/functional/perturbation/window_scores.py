@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lightning_xai.functional.perturbation.incremental import incremental
 from lightning_xai.functional.perturbation.windows import Windows
-from lightning_xai.model.batching import choose_batch_size, in_batches
+from lightning_xai.model.batching import choose_batch_size, joined
 from lightning_xai.model.inputs import with_channel_axis
 from lightning_xai.tasks.base import TaskModel
 
@@ -46,7 +46,7 @@ class Replacer:
             return self.read(sample, self._logits(fill, sample, kept(sample, flat % count)))
 
         size = choose_batch_size(self.batch, self.batch_size)
-        return torch.cat(in_batches(work, len(self.batch) * count, size)).view(-1, count)
+        return joined(work, len(self.batch) * count, size).view(-1, count)
 
     def windows(self, fill: Tensor, windows: Windows) -> Tensor:
         """Return (N, windows) readings, by patches where that pays."""

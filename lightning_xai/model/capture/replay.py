@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from lightning_xai.model.batching import chunks, out_of_memory
 from lightning_xai.model.capture.path import LeftThePath, Path
 from lightning_xai.model.inputs import kind_of, take
-from lightning_xai.model.predictor import Predictor, same_outputs
+from lightning_xai.model.predictor import HALF_ROUNDING, Predictor, same_outputs
 
 Route = Callable[..., Tensor]  # (root, inputs, *extras) -> a row of scores per sample
 _CHECKED_ROWS = 3
@@ -88,7 +88,9 @@ def first_faithful(
     def agrees(route: Route, batch: Any, rows: list[int], compared: int) -> bool:
         found = replace(model.rows(rows), call=partial(route, model.module))(batch)
         pair = found[:compared], expected[rows[:compared]]
-        return len(found) == len(rows) and (same_outputs(*pair, 5e-2) if halved else model.agree(*pair))
+        return len(found) == len(rows) and (
+            same_outputs(*pair, HALF_ROUNDING) if halved else model.agree(*pair)
+        )
 
     cause: Exception | None = None
     with model.observed():

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_xai.model.capture.graph import EXITS, MetricCall, Node, Trace, Value
 from lightning_xai.model.capture.structure import Template, is_data, named_data
@@ -59,9 +59,9 @@ class TraceWriter:
     def _new(self, data: Any) -> Value:
         if isinstance(data, Tensor):
             shape = (data.size(0),) if data.is_nested else tuple(data.shape)
-            value = Value(
-                shape, data.is_floating_point(), data.device, weakref.ref(data), len(self.trace.nodes)
-            )
+            # `Module.to` may swap a weight's content, which it refuses while a weak reference is left.
+            alive = (lambda: data) if isinstance(data, nn.Parameter) else weakref.ref(data)
+            value = Value(shape, data.is_floating_point(), data.device, alive, len(self.trace.nodes))
         else:
             shape, floating = np.shape(data), isinstance(data, np.ndarray) and data.dtype.kind == "f"
             value = Value(shape, floating, None, lambda: data, len(self.trace.nodes))

@@ -151,7 +151,7 @@ def differs_from_rivals(head: Head, ours: Tensor, valid: Tensor, any_will_do: bo
     def equal(theirs: Tensor | None) -> bool:
         if theirs is None or theirs.numel() != ours.numel():
             return False
-        return torch.equal(theirs.to(ours.device).reshape(ours.shape)[valid].double(), ours[valid].double())
+        return torch.equal(theirs.to(ours.device).reshape(ours.shape)[valid].float(), ours[valid].float())
 
     return bool(head.rivals) and not (any if any_will_do else all)(equal(one.classes) for one in head.rivals)
 

@@ -91,7 +91,6 @@ class Classification(Task):
         predicted = self.predict(outputs) if predicted is None else _unless_nan(predicted, outputs)
         wanted = torch.stack([predicted.clamp_min(0), labels.to(outputs.device)], 1)
         own, true = log_probabilities(outputs).gather(1, wanted).unbind(1)
-        # One transfer, since the host waits for the device at each.
         values = to_numpy(torch.stack([predicted.float(), own.exp().float(), 0 - true.float()]))
         return Predictions(to_numpy(labels), values[0].astype(np.int64), values[1], values[2])
 
