@@ -180,6 +180,7 @@ class Conductor:
             for recording in self._with_predictions(recordings):
                 self._finish(recording)
         for recording in recordings:
+            recording.current.release()
             if fault := recording.turns.faults.get(self._recorder.name):
                 self._faults |= {f"{one.name}/{recording.stage.name}": fault for one in self.due}
         self._steps.end_pass()

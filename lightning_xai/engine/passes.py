@@ -22,6 +22,7 @@ from lightning_xai.tasks.base import TaskModel
 
 T = TypeVar("T")
 _SHARE_SIZE, _ROWS_SHARE_SIZE = 8, 64
+_SHARE_VALUES = 2**22
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,14 @@ class Pass:
         """Return a reservoir's samples, from all ranks."""
         return self.reservoirs[name].samples if name in self.reservoirs else []
 
+    def _share_size(self, sample: Any) -> int:
+        usual = _SHARE_SIZE if self.has_pictures else _ROWS_SHARE_SIZE
+        if not torch.is_tensor(sample):
+            return usual
+        if self.device.type == "cpu":
+            return min(usual, max(_SHARE_VALUES // max(sample.numel(), 1), 1))
+        return choose_batch_size(torch.empty((), device=self.device).expand(1, *sample.shape), None)
+
     def share(
         self, samples: Sequence[Sample], work: Callable[[TaskModel, Any, list[Sample]], list[T]], title: str
     ) -> list[T]:
@@ -108,11 +117,7 @@ class Pass:
                 batch = one.place[0] if one.extras else None
                 alike.setdefault((one.model, getattr(one.inputs, "shape", ()), batch), []).append(index)
             results: dict[int, T] = {}
-            size = _SHARE_SIZE if self.has_pictures else _ROWS_SHARE_SIZE
-            if mine and self.device.type != "cpu" and torch.is_tensor(first := samples[mine[0]].inputs):
-                size = max(
-                    size, choose_batch_size(torch.empty((), device=self.device).expand(1, *first.shape), None)
-                )
+            size = self._share_size(samples[mine[0]].inputs if mine else None)
             with progress(self.trainer, title, len(mine)) as advance, ExitStack() as observing:
                 for indices in (same[rows] for same in alike.values() for rows in chunks(len(same), size)):
                     few = [samples[index] for index in indices]
@@ -130,3 +135,8 @@ class Pass:
     def has_samples_of(self, stored: StoredPass) -> bool:
         """Tell whether the ids that it shares with an earlier pass are of the same samples."""
         return share_samples(self.ledger, stored.ledger(list(PAIRING_COLUMNS)))
+
+    def release(self) -> None:
+        """Let go of the samples and all that callbacks have kept, ahead of the garbage collector."""
+        for held in (self.reservoirs, self.models, self._states):
+            held.clear()

@@ -224,6 +224,7 @@ def _with_samples(winners: dict[str, Reservoir], current: Pass) -> dict[str, Res
     for share in (mine, *collect(current.trainer, lambda: {} if first else mine)):
         for name, reservoir in share.items():
             winners[name].fill(reservoir)
+    current.reservoirs.clear()
     shared = {name: reservoir for name, reservoir in winners.items() if reservoir.use == "everywhere"}
     return winners | (on_first_rank(current.trainer, lambda: shared) if shared else {})
 

@@ -10,11 +10,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from lightning_xai.maskers.rules import Rules
-from lightning_xai.model.batching import in_batches
+from lightning_xai.model.batching import joined
 from lightning_xai.model.predictor import P
 
 _KERNEL_WIDTH = 0.25
@@ -105,8 +104,8 @@ class Parts(ABC):
     ) -> np.ndarray:
         """Return `ask(model, inputs)` for each neighbour, with one batch of inputs in memory at a time."""
         size = batch_size or self.batch_size
-        answers = in_batches(lambda rows: ask(*self.bind(model, neighbours[rows])), len(neighbours), size)
-        return torch.cat(answers).cpu().numpy()
+        answers = joined(lambda rows: ask(*self.bind(model, neighbours[rows])), len(neighbours), size)
+        return answers.cpu().numpy()
 
 
 class Masker(ABC):

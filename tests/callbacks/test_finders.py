@@ -73,6 +73,12 @@ class Scripted(Module):
         return rows[:, self.turn]
 
 
+def test_each_of_very_many_classes_is_a_slice():
+    labels = torch.arange(10_001)
+    table = F.slice_metrics(labels, labels)
+    assert len(table) == 10_001 and set(table["accuracy"].to_pylist()) == {1}
+
+
 def test_suspects_are_the_stubborn_and_the_forgotten():
     logits = torch.tensor([[5.0] * 8, [-5] * 8, [1, -1] * 4, [-1] * 8, [-5] * 4 + [5] * 4, [-3] * 8])
     module, run = Scripted(), trainer(xai.SuspectLabels())

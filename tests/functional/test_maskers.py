@@ -209,3 +209,11 @@ def test_a_category_that_the_background_lacks():
 def test_mistakes_are_named(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+def test_tokens_find_their_words_in_a_long_text():
+    words = tokenizer()
+    ids = torch.tensor(words("the unwatchable movie, " * 100 + "bad")["input_ids"])
+    (parts,) = xai.TextMasker(words, "mask").split(ids[None])
+    hidden = parts.build(parts.draw(np.array([[name != "unwatchable" for name in parts.names]]), None))[0]
+    assert torch.equal(hidden != ids, torch.isin(ids, torch.tensor(words("unwatchable")["input_ids"][1:-1])))

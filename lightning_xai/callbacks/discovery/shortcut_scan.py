@@ -101,7 +101,8 @@ class ShortcutScan(Prober):
             shapes = [getattr(one, "shape", ()) for one in inputs]
             usual = Counter(shapes).most_common(1)[0][0]
             samples = [sample for sample, shape in zip(samples, shapes, strict=True) if shape == usual]
-            inputs = stack_inputs([sample.inputs for sample in samples])
+            inputs = [sample.inputs for sample in samples]
+            inputs = inputs if current.has_pictures else stack_inputs(inputs)
         labels = np.array([sample.label for sample in samples])
         if len(set(labels.tolist())) < 2:
             return

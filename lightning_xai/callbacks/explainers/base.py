@@ -148,9 +148,14 @@ class Explainer(Prober):
     def report(self, current: Pass) -> Report:
         now = Frame(current.epoch, current.state(self.name, _Maps).probes)
         figures, labels = self._figures(current, now)
-        report = Report({"empty_rate": float(figures["empty"].mean())}, arrays=now.arrays())
+        report = Report({"empty_rate": float(figures["empty"].mean())})
         self._add_regions(report, current, figures, labels)
         report.include(self.summarise(figures, list(current.settings.reader.regions)))
+        self._add_history(report, current, now)
+        report.arrays = now.arrays()  # only now, when the earlier maps are no longer in memory
+        return report
+
+    def _add_history(self, report: Report, current: Pass, now: Frame) -> None:
         history = self.history(current)
         pinned = self._pinned(history)
         shown = evenly_spaced([*history, None], MOST_FRAMES)[:-1]
@@ -170,7 +175,6 @@ class Explainer(Prober):
         if current.has_pictures:
             strip = [frames[entry["location"]] for entry in shown if entry["location"] in frames]
             self._add_filmstrips(report, current, [*strip, now], previous or None, moves or {})
-        return report
 
     def _pinned(self, history: Sequence[dict[str, Any]]) -> dict[str, Any] | None:
         return next((entry for entry in history if entry["epoch"] >= self.pinned), None)

@@ -13,7 +13,7 @@ from lightning_xai.records.report import Card
 from lightning_xai.records.run import StoredPass
 
 MEASURES = ("drift", "rank_correlation", "top_k_overlap", "centre_shift")
-_VALUES_AT_ONCE = 2**21
+_VALUES_AT_ONCE = 2**20
 
 
 @dataclass(frozen=True)

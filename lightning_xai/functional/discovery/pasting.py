@@ -69,6 +69,7 @@ class WindowPaster:
         peaks: bool,
     ) -> None:
         self.donors, self._inputs = pick_donors(labels, right, seed), inputs
+        inputs = self._rows(slice(1))
         self._windows, self._peaks = None, peaks and inputs.ndim == 4
         boxes: list[tuple[int, ...] | None]
         if inputs.ndim == 2 and window is None:
@@ -90,9 +91,14 @@ class WindowPaster:
         names, boxes = [*names, *[PEAK] * self._peaks], [*boxes, *[None] * self._peaks]
         self.candidates = Candidates(names, boxes, labels[self.donors, None].repeat(len(names), 1))
 
+    def _rows(self, rows: Any) -> Any:
+        """The inputs may be a list of samples, so that no second copy of all of them is needed."""
+        found = take(self._inputs, rows)
+        return torch.stack(found) if isinstance(found, list) else found
+
     def predictions(self, model: TaskModel, rows: np.ndarray, batch_size: int | None) -> np.ndarray:
         """Return the (rows, candidates) predictions. `model` has the extras of those rows."""
-        inputs, donors = take(self._inputs, rows), take(self._inputs, self.donors[rows])
+        inputs, donors = self._rows(rows), self._rows(self.donors[rows])
         if hasattr(inputs, "iloc"):
             groups = [inputs.columns[self._owners == owner] for owner in range(self._owners.max() + 1)]
             pasted = (inputs.assign(**{name: donors[name].array for name in group}) for group in groups)

@@ -42,7 +42,7 @@ class Partition:
     of_classes: bool = False
 
     def __post_init__(self) -> None:
-        if len(self.values) > MOST_SLICES:
+        if len(self.values) > MOST_SLICES and not self.of_classes:
             raise ValueError(
                 f"Slicing by {' and '.join(map(repr, self.attributes))} gives {len(self.values):,} slices, "
                 f"and the limit is {MOST_SLICES:,}. Bin the numbers, or slice by something coarser."

@@ -22,6 +22,8 @@ from lightning_xai.records.names import check_choice
 
 Replace = Callable[[list[str], list[bool], np.random.Generator], Sequence[str]]
 
+_BLOCK, _CONTEXT = 128, 8  # tokens
+
 
 class TextMasker(Masker):
     """Hides whole words of strings, or of rows of token ids. Punctuation, padding and special tokens stay.
@@ -159,6 +161,17 @@ class TextParts(Parts):
         return np.array([wanted <= set(other.names) for other in self._masker.split(inputs)])
 
 
+def _ends(tokens: list[str], decode: Callable[[list[str]], str]) -> list[int]:
+    """Return where each token ends in the text, by decoding ever more of them, a block at a time."""
+    ends = []
+    for start in range(0, len(tokens), _BLOCK):
+        first = max(start - _CONTEXT, 0)
+        before = len(decode(tokens[:start])) - len(decode(tokens[first:start])) if first else 0
+        stops = range(start + 1, min(start + _BLOCK, len(tokens)) + 1)
+        ends += [before + len(decode(tokens[first:stop]).rstrip()) for stop in stops]
+    return ends
+
+
 class TokenParts(TextParts):
     """The words of one row of token ids."""
 
@@ -170,8 +183,9 @@ class TokenParts(TextParts):
         for gap in np.flatnonzero(np.diff(content) > 1)[::-1]:  # a separator ends a word
             tokens[gap] += " "
         super().__init__(tokenizer.convert_tokens_to_string(tokens), masker)
-        # A token belongs to the word in which it ends. Decoding ever more of them shows where that is.
-        ends = [len(tokenizer.convert_tokens_to_string(tokens[: n + 1]).rstrip()) for n in range(len(tokens))]
+        ends = _ends(
+            tokens, tokenizer.convert_tokens_to_string
+        )  # a token belongs to the word in which it ends
         piece = np.searchsorted(np.cumsum([len(piece) for piece in self.pieces]), ends)
         inside = (piece % 2 == 1) & (piece < len(self.pieces))
         self._word = np.full(len(self._ids), -1)
@@ -192,12 +206,13 @@ class TokenParts(TextParts):
         real, starts = self._ids != padding, np.diff(self._word, prepend=-1) != 0
         rows = []
         for words, gone in zip(self._words(neighbours), hidden, strict=True):
-            tokens = [(position, self._ids[position]) for position in np.flatnonzero(real & ~gone)]
+            kept, tokens = np.flatnonzero(real & ~gone), []
             for position in np.flatnonzero(gone & starts) if self.random else ():
                 lead = " " * self.pieces[2 * self._word[position]].endswith(" ")
                 new = tokenizer.encode(lead + words[self._word[position]], add_special_tokens=False)
                 tokens += [(position, token) for token in new]
-            rows.append(np.array(sorted(tokens, key=lambda token: token[0]), int).reshape(-1, 2))
+            row = np.vstack([np.column_stack([kept, self._ids[kept]]), np.array(tokens, int).reshape(-1, 2)])
+            rows.append(row[np.argsort(row[:, 0], kind="stable")])
         padded = np.tile([-1, padding], (len(rows), max([length, *map(len, rows)]), 1))
         for target, row in zip(padded, rows, strict=True):
             start = len(target) - len(row) if tokenizer.padding_side == "left" else 0
