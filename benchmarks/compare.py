@@ -15,6 +15,7 @@ from pathlib import Path
 
 GROUPS = {
     "overhead": "records",
+    "small_sets": "records",
     "slices": "records",
     "gradients": "maps",
     "occlusion": "maps",

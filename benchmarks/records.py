@@ -5,6 +5,7 @@ import tempfile
 import time
 import tracemalloc
 from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
 
 import lightning as L
@@ -77,6 +78,27 @@ def overhead(data):
         }
         work = "Ledger, slices, paired errors and Grad-CAM, ResNet-18, 2,000 at 224 px"
         race(work, "plain validation", {"": run()}, ours, cost)
+
+
+def small_sets(data):
+    """Whole validations in balanced order, after one of each that is not timed."""
+    net, _, inputs, labels = workload(data, "ResNet-18", 192)
+    batches = DataLoader(Subset(TensorDataset(inputs.cpu(), labels.cpu()), [*range(192)] * 2), 32)
+    with tempfile.TemporaryDirectory() as folder:
+        trainers = (
+            validator(folder),
+            validator(folder, xai.SliceMetrics(), xai.PairedErrors(), xai.GradCAM(samples="all")),
+        )
+        seconds = [[], []]
+        for side in (0, 1, 0, 1, 1, 0, 1, 0, 0, 1):
+            seconds[side].append(
+                timed(partial(trainers[side].validate, Plain(net), batches, verbose=False)).seconds
+            )
+    plain, ours = (np.mean(own[1:]) for own in seconds)
+    print(
+        f"\nLedger, slices, paired errors and Grad-CAM of all, ResNet-18, 384 at 224 px: {ours:.2f} s "
+        f"against {plain:.2f} s."
+    )
 
 
 def slices(data):

@@ -148,3 +148,16 @@ def test_a_model_without_gradients_cannot_pass_a_robustness_gate():
 
     with pytest.warns(match="no gradient"), pytest.raises(xai.GateFailed, match="accuracy is 0, below"):
         evaluate(Rounding(), loader(), xai.FGSM(), xai.Gate("fgsm/val/accuracy", min=0.01))
+
+
+def test_grad_cam_of_all_samples_runs_the_early_layers_for_no_probe_and_no_batch_again():
+    module, rows = Module(), []
+    run = trainer(xai.GradCAM(samples="all"))
+    run.validate(module, loader(), verbose=False)
+    module.net[0].register_forward_pre_hook(
+        lambda layer, args: rows.append(len(args[0]) * ("forward" not in vars(layer)))
+    )
+    run.validate(module, loader(), verbose=False)
+    expected = evaluate(network(), loader(), xai.GradCAM()).arrays["grad_cam/val/maps"]
+    assert passes(run)[-1].arrays()["grad_cam/val/maps"] == pytest.approx(expected, abs=1e-6)
+    assert sum(rows) < 40 + 16

@@ -24,13 +24,13 @@ from lightning_xai.callbacks.probing import (
 )
 from lightning_xai.callbacks.recorder import recorder_of
 from lightning_xai.engine.passes import Pass
-from lightning_xai.engine.samples import Sample
+from lightning_xai.engine.samples import Batch, Sample
 from lightning_xai.functional.drift import is_empty, region_share
 from lightning_xai.functional.explanation import Explanation, PartsExplanation
 from lightning_xai.functional.slices.partitions import by_class
+from lightning_xai.model.devices import fetch
 from lightning_xai.model.inputs import map_shape
 from lightning_xai.records import ledger
-from lightning_xai.records.columns import to_numpy
 from lightning_xai.records.names import check_count, escape
 from lightning_xai.records.report import Deck, Report, Table
 from lightning_xai.records.run import StoredPass, evenly_spaced
@@ -40,6 +40,7 @@ from lightning_xai.tasks.base import TaskModel
 @dataclass
 class _Maps:
     probes: dict[str, Explained] = field(default_factory=dict)
+    early: dict[tuple[int, int], Explained] = field(default_factory=dict)  # from `samples="all"`, by place
 
 
 class Explainer(Prober):
@@ -112,33 +113,68 @@ class Explainer(Prober):
     ) -> Mapping[str, Any]:
         return self._run(model, inputs, labels, regions, context)[1]
 
+    def measure(self, batch: Batch, current: Pass) -> Mapping[str, Any]:
+        if self.samples == "probes" or current.rehearsal or self.uses_masker(current):
+            return super().measure(batch, current)
+        context = self.context(batch.inputs, current)
+        return self._keep_probes(
+            *self._run(batch.model, batch.inputs, batch.labels, batch.regions, context), batch, current
+        )
+
+    def _keep_probes(
+        self, result: Explanation, figures: dict[str, Tensor], batch: Batch, current: Pass
+    ) -> dict[str, Tensor]:
+        """Keep the maps of a batch's probes, which then need not be made again, and return its figures."""
+        state, probes = current.state(self.name, _Maps), current.probes
+        state.early = {one.place: state.early[one.place] for one in probes if one.place in state.early}
+        if new := {one.place[1]: one for one in probes if one.place[0] == batch.origin[2]}:
+            explained = self._explained(batch.model, result, figures, new, current)
+            state.early |= {one.place: own for one, own in zip(new.values(), explained, strict=True)}
+        return figures
+
+    def _explained(
+        self,
+        model: TaskModel,
+        result: Explanation,
+        figures: Mapping[str, Tensor],
+        probes: Mapping[int, Sample],
+        current: Pass,
+    ) -> list[Explained]:
+        """Return what is kept of some rows of a result, given the probe of each."""
+        maps, scores, *columns = fetch(
+            torch.stack([result.values[row] for row in probes]).float(),
+            model.task.score(result.logits, result.target, "probability"),
+            *figures.values(),
+        )
+        explained = []
+        for (row, probe), values in zip(probes.items(), maps.numpy(), strict=True):
+            own = {name: float(column[row]) for name, column in zip(figures, columns, strict=True)}
+            one = Explained(values.copy(), probe.label, probe.prediction, float(scores[row]), own)
+            if isinstance(result, PartsExplanation):
+                shown = not current.has_pictures or probe.id in {
+                    first.id for first in current.probes[:SHOWN_CARDS]
+                }
+                one = replace(
+                    one,
+                    values=values[: len(result.parts[row]) or 1]
+                    if result.values is result.weights
+                    else values,
+                    strongest=", ".join(f"{name} ({weight:+.3f})" for name, weight in result.top(row, 5)),
+                    card=result.card(row, card_title(current, probe), current.space) if shown else None,
+                )
+            explained.append(one)
+        return explained
+
     def finish(self, current: Pass) -> None:
         super().finish(current)
-        shown = {probe.id for probe in current.probes[:SHOWN_CARDS]}
+        early = current.state(self.name, _Maps).early
 
         def explain(model: TaskModel, inputs: Any, probes: list[Sample]) -> list[Explained]:
-            result, figures = self._run(
-                model, inputs, *labels_and_regions(probes), self.context(inputs, current)
-            )
-            scores = model.task.score(result.logits, result.target, "probability").tolist()
-            columns = {name: to_numpy(values).astype(float).tolist() for name, values in figures.items()}
-            explained = []
-            for row, (probe, values) in enumerate(zip(probes, to_numpy(result.values.float()), strict=True)):
-                own = {name: column[row] for name, column in columns.items()}
-                one = Explained(values, probe.label, probe.prediction, scores[row], own)
-                if isinstance(result, PartsExplanation):
-                    one = replace(
-                        one,
-                        values=values[: len(result.parts[row]) or 1]
-                        if result.values is result.weights
-                        else values,
-                        strongest=", ".join(f"{name} ({weight:+.3f})" for name, weight in result.top(row, 5)),
-                        card=result.card(row, card_title(current, probe), current.space)
-                        if probe.id in shown or not current.has_pictures
-                        else None,
-                    )
-                explained.append(one)
-            return explained
+            if all(probe.place in early for probe in probes):
+                return [early[probe.place] for probe in probes]
+            context = self.context(inputs, current)
+            result, figures = self._run(model, inputs, *labels_and_regions(probes), context)
+            return self._explained(model, result, figures, dict(enumerate(probes)), current)
 
         explained = self.share(current.probes, explain, current)
         current.state(self.name, _Maps).probes = {

@@ -67,6 +67,7 @@ class GradCAM(Explainer):
         check_choice("variant", variant, ("auto", *VARIANT_NAMES))
         self.layer, self.variant, self.batch_size = layer, variant, batch_size
         self._layers: list[str] = []
+        self._last_head: tuple[str, list[str], tuple[int, ...]] | None = None  # by names, for the next pass
 
     @property
     def _chosen(self) -> Variant:
@@ -76,6 +77,10 @@ class GradCAM(Explainer):
         if not self.belongs_to(trainer):
             self.state.pop("variant", None)  # it may be another model
         super().setup(trainer, pl_module, stage)
+
+    def _choose_variant(self, model: TaskModel, inputs: Tensor) -> None:
+        if self.variant == "auto" and not self.state.get("variant"):
+            self.state["variant"] = faithful_variant(model, inputs)
 
     def title(self) -> str:
         return f"{VARIANT_NAMES[self._chosen]} at {', '.join(self._layers)}"
@@ -88,13 +93,22 @@ class GradCAM(Explainer):
         regions: Mapping[str, Tensor],
         context: Context,
     ) -> tuple[Explanation, dict[str, Tensor]]:
-        if self.variant == "auto" and not self.state.get("variant") and not context.rehearsal:
-            self.state["variant"] = faithful_variant(model, inputs)
+        if not context.rehearsal:
+            self._choose_variant(model, inputs)
         result = grad_cam(
             model, inputs, target, layer=self.layer, variant=self._chosen, batch_size=self.batch_size
         )
         self._layers = list(result.layers)
         return result, {}
+
+    def prepare(self, current: Pass) -> None:
+        modules = dict(current.root.named_modules())
+        if self._last_head and not is_compiled(current.root):
+            layer, before, shape = self._last_head
+            if {layer, *before} <= modules.keys():
+                current.state(self.name, _HeadSearch).head = _Head(
+                    modules[layer], [modules[name] for name in before], shape
+                )
 
     def listen(self, current: Pass) -> AbstractContextManager[Any]:
         if not (head := current.state(self.name, _HeadSearch).head):
@@ -107,9 +121,15 @@ class GradCAM(Explainer):
         return hooked({head.layer: keep})
 
     def measure(self, batch: Batch, current: Pass) -> Mapping[str, Any]:
-        if self.samples == "probes" or current.rehearsal:
+        if self.samples == "probes":
             return {}
         search = current.state(self.name, _HeadSearch)
+        if not search.done:
+            search.done = True
+            self._settle_head(search, batch, current)
+        if current.rehearsal:
+            return {}
+        self._choose_variant(batch.model, batch.inputs)
         head, context = search.head, self.context(batch.inputs, current)
         if (
             head
@@ -120,23 +140,23 @@ class GradCAM(Explainer):
             with suppress(Exception):  # without its early layers, a model can fail in any way
                 result, figures = self._run(model, batch.inputs, batch.labels, batch.regions, context)
                 if batch.model.agree(result.logits, batch.logits):
-                    return figures
-            search.head = None
-        columns = super().measure(batch, current)
-        if not search.done:
-            search.head, search.done = self._find_head(batch), True
-        return columns
+                    return self._keep_probes(result, figures, batch, current)
+            search.head = self._last_head = None
+        return super().measure(batch, current)
 
-    def _find_head(self, batch: Batch) -> "_Head | None":
+    def _settle_head(self, search: _HeadSearch, batch: Batch, current: Pass) -> None:
+        """Keep the last pass's head if it is still that of the layer, or else find it."""
         with batch.model.observed():
             first, *others = find_sites(batch.model, batch.inputs, self.layer)
             if others or first.use or first.layout == "tokens" or is_compiled(batch.model.module):
-                return None
-            return _Head(
-                first.module,
-                modules_before(batch.model, first.module, batch.inputs[:1]),
-                batch.inputs.shape[1:],
-            )
+                search.head = self._last_head = None
+            elif search.head is None or search.head.layer is not first.module:
+                before, names = (
+                    modules_before(batch.model, first.module, batch.inputs[:1]),
+                    {one: name for name, one in current.root.named_modules()},
+                )
+                search.head = _Head(first.module, before, batch.inputs.shape[1:])
+                self._last_head = names[first.module], [names[one] for one in before], search.head.shape
 
     def finish(self, current: Pass) -> None:
         super().finish(current)
