@@ -16,6 +16,7 @@ from lightning_xai.engine.passes import Pass
 from lightning_xai.engine.retention import retain
 from lightning_xai.engine.scalars import log_scalars, users_scalars, withdraw_scalars
 from lightning_xai.engine.stamp import Stamp, new_name
+from lightning_xai.records.merging import absorb
 from lightning_xai.records.report import ALARM, Report, Thumbnail
 from lightning_xai.records.run import StoredPass, commit_pass, new_pass, write_pass
 from lightning_xai.render.writers import Pages
@@ -60,7 +61,7 @@ class Publisher:
         self._trainer, self._observers, self._stamp, self._keep = trainer, observers, stamp, keep
         self._call = new_name()
         self._closing: Closing | None = None
-        self._earlier: dict[str, float] = {}  # the scalars of the same weights, before a closing pass
+        self._earlier: dict[str, StoredPass] = {}  # those that a closing pass completes, by stage
         self._written: list[tuple[StoredPass, Pages]] = []
         self._unlogged: dict[str, float] = {}
         self._overflow: set[str] = set()
@@ -69,7 +70,7 @@ class Publisher:
     def start(self, closing: Closing | None) -> None:
         """Begin a validation or a test."""
         repeats = closing is not None and closing.done and not closing.aside
-        self._earlier = {name: v for one in self.stored for name, v in one.scalars.items()} if repeats else {}
+        self._earlier = {one.stage: one for one in self.stored} if repeats else {}
         self.stored, self.lost, self._written, self._closing = [], {}, [], closing
 
     @contextmanager
@@ -121,7 +122,8 @@ class Publisher:
             self._unlogged = log_scalars(module, scalars)
             self._overflow.update(self._unlogged)
         elif not self._closing.aside:
-            self._unlogged = {name: value for name, value in scalars.items() if name not in self._earlier}
+            known = {name for one in self._earlier.values() for name in one.scalars}
+            self._unlogged = {name: value for name, value in scalars.items() if name not in known}
 
     def publish(self) -> None:
         """Complete the written passes, now that the user's own scalars are current, and show them."""
@@ -133,14 +135,18 @@ class Publisher:
         users = users_scalars(trainer) if self._closing is None else {}
         for stored, pages in written:
             with self._storing(stored.stage, stored.epoch):
-                earlier = {
-                    n: v for n, v in self._earlier.items() if f"/{stored.stage}/" in n or "/val" not in n
-                }
-                scalars = earlier | {name: float(value) for name, value in users.items()} | stored.scalars
-                commit_pass(stored := replace(stored, step=step, scalars=scalars))
-                self.stored.append(stored)
+                scalars = {name: float(value) for name, value in users.items()} | stored.scalars
+                stored = replace(stored, step=step, scalars=scalars)
+                self.stored.append(self._commit(stored))
             if stored.stage not in self.lost and not stored.aside:
                 self._pass_on(stored, pages)
+
+    def _commit(self, stored: StoredPass) -> StoredPass:
+        earlier = self._earlier.get(stored.stage)
+        commit_pass(whole := (earlier and absorb(stored, earlier)) or stored)
+        if earlier and whole is not stored:
+            commit_pass(replace(earlier, aside=True))  # callbacks may still compare with it
+        return whole
 
     def _pass_on(self, stored: StoredPass, pages: Pages) -> None:
         trainer, folder = self._trainer, self._stamp.folder

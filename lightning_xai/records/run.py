@@ -94,7 +94,8 @@ class StoredPass:
         run: Names the training that it belongs to, also across a resume. A folder may hold several.
         weights: A fingerprint of the weights that it is about.
         faults: Why a callback has no result in it, by name.
-        aside: Whether it was made out of turn, to judge the best checkpoint. A `Run` does not list it.
+        aside: Whether a `Run` does not list it: it was made out of turn to judge the best checkpoint, or a
+            closing pass has taken in its results.
     """
 
     location: str

@@ -12,6 +12,7 @@ from lightning.pytorch.loggers import CSVLogger, MLFlowLogger, WandbLogger
 from torch.utils.data import DataLoader, StackDataset
 
 import lightning_xai as xai
+from lightning_xai.engine.loggers import send_scalars
 
 
 def test_an_environment_variable_attaches_callbacks(monkeypatch):
@@ -81,3 +82,10 @@ def test_a_log_directory_on_another_file_system(tmp_path):
     ]
     assert fsspec.filesystem("memory").exists(f"{tmp_path.name}/xai/verdict.json")
     assert passes(fit(xai.Saliency(), logger=CSVLogger(f"memory://{tmp_path.name}")))[-1].epoch == 1
+
+
+def test_names_that_are_too_long_for_mlflow_stay_apart():
+    logger = type("MLFlowLogger", (), {"log_metrics": lambda self, scalars, step: sent.update(scalars)})()
+    sent = {}
+    send_scalars(logger, {f"slices/val/{'a' * 300}{end}/accuracy": end for end in range(2)}, 0)
+    assert sorted(sent.values()) == [0, 1] and max(map(len, sent)) <= 250

@@ -40,6 +40,40 @@ def test_the_final_weights_are_judged(ending, wrong):
     )
 
 
+def test_a_closing_pass_and_the_validation_that_it_completes_are_one_pass():
+    def last(every):
+        callbacks = (
+            xai.Recorder(bounds=None),
+            xai.FGSM(0.5),
+            xai.Saliency(every_n_epochs=every),
+            xai.Occlusion(),
+        )
+        failure(
+            make(
+                *callbacks,
+                EarlyStopping("val_loss", min_delta=9, patience=2),
+                folder=str(every),
+                max_epochs=9,
+            )
+        )
+        run = xai.load_run(str(every))
+        stored, arrays = run.last(), run.last().arrays()
+        maps = [arrays[f"{name}/val/maps"].tolist() for name in ("saliency", "occlusion")]
+        figures = [stored.scalars[name] for name in ("val_loss", "fgsm/val/accuracy", "occlusion/val/drift")]
+        rows = stored.ledger().to_pydict(), stored.table("fgsm/val/by_epsilon").to_pydict()
+        return (
+            [one.epoch for one in run.passes],
+            stored.callbacks,
+            stored.findings,
+            set(stored.evidence()),
+            maps,
+            figures,
+            rows,
+        )
+
+    assert last(every=5) == last(every=1)
+
+
 def test_the_users_scalar_of_earlier_weights_does_not_pass():
     why = failure(make(xai.Gate("val_loss", max=9), max_epochs=3, check_val_every_n_epoch=2))
     assert "other weights, those of step 4" in why and check("--max", "val_loss=9") == 1
