@@ -89,19 +89,20 @@ def test_determinism_does_not_forbid_a_backward_that_training_never_runs(device)
 
 
 def test_lengths_for_packing_stay_on_the_host(device):
-    class Recurrent(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.cell, self.head = nn.GRU(2, 4, batch_first=True), nn.Linear(4, 2)
+    class Packing(Module):
+        def transfer_batch_to_device(self, batch, device, dataloader_idx):
+            return batch | {name: batch[name].to(device) for name in ("x", "y")}
 
+        def validation_step(self, batch):
+            nn.functional.cross_entropy(self.net(batch["x"], batch["lengths"]), batch["y"])
+
+    class Summing(nn.Linear):
         def forward(self, x, lengths):
-            packed = nn.utils.rnn.pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False)
-            return self.head(self.cell(packed)[1][0])
+            assert lengths.is_cpu  # as `pack_padded_sequence` demands
+            return super().forward((x * (torch.arange(5) < lengths[:, None]).to(x)[..., None]).sum(1))
 
-    if device.type not in ("cuda", "mps"):
-        pytest.skip("the simulator has no recurrent layers")
     data = StackDataset(x=torch.rand(8, 5, 2), lengths=torch.arange(8) % 5 + 1, y=torch.arange(8) % 2)
-    arrays = evaluate(Recurrent(), DataLoader(data, 4), xai.Saliency()).arrays
+    arrays = evaluate(Packing(Summing(2, 2)), DataLoader(data, 4), xai.Saliency()).arrays
     steps = arrays["saliency/val/maps"].any(2).sum(1)
     assert steps.tolist() == (arrays["saliency/val/ids"].astype(int) % 5 + 1).tolist()
 
