@@ -8,6 +8,8 @@ from typing import Any
 from lightning.pytorch import Callback, Trainer
 from torch import nn
 
+from lightning_xai.model.isolation import Overrides
+
 
 def callbacks_of(trainer: Trainer) -> list[Callback]:
     """Return the Trainer's own list of callbacks."""
@@ -115,8 +117,5 @@ def _as_it_is(value: Any, *arguments: Any, **options: Any) -> Any:
 @contextmanager
 def without_reduction(trainer: Trainer) -> Iterator[None]:
     """Let what is logged in the block count as synced, at no cost. `log` keeps the function that it finds."""
-    vars(trainer.strategy)["reduce"] = _as_it_is
-    try:
+    with Overrides({trainer.strategy: {"reduce": _as_it_is}}):  # type: ignore[dict-item]
         yield
-    finally:
-        del vars(trainer.strategy)["reduce"]

@@ -29,7 +29,7 @@ class DamagedFile(ValueError):
         self.url = url
 
     def __str__(self) -> str:
-        return f"{self.url} is damaged ({self.args[1]}). Restore it, or remove its folder."
+        return f"{self.url} is damaged ({self.args[1]}). Restore it, or remove it."
 
 
 def xai_folder(log_dir: str | os.PathLike[str]) -> str:
