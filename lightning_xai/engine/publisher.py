@@ -78,7 +78,8 @@ class Publisher:
         what = f"The results of epoch {epoch} could not be written to {self._stamp.folder}"
         with sparing_training(self._trainer, what) as failure:
             yield
-        self.lost |= dict.fromkeys([stage] * len(failure), "".join(failure))
+        if failure:
+            self.lost[stage] = failure[0]
 
     def write(
         self,

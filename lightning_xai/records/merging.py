@@ -1,16 +1,12 @@
 """Making one pass of a validation and the closing pass that has completed it."""
 
-import json
 from dataclasses import replace
 
-import numpy as np
 import pyarrow as pa
 
 from lightning_xai.records import ledger
 from lightning_xai.records.columns import positions_in
-from lightning_xai.records.files import write_file, write_table, writing
-from lightning_xai.records.names import file_name
-from lightning_xai.records.run import StoredPass
+from lightning_xai.records.run import StoredPass, write_results
 
 
 def absorb(stored: StoredPass, earlier: StoredPass) -> StoredPass | None:
@@ -25,15 +21,13 @@ def absorb(stored: StoredPass, earlier: StoredPass) -> StoredPass | None:
     if not (others := others.take(places))["prediction"].equals(rows["prediction"]):
         return None
     columns = {name: table[name] for table in (others, rows) for name in table.column_names}
-    write_table(f"{stored.location}/ledger.parquet", pa.table(columns, metadata=rows.schema.metadata))
-    for tag in earlier.tables.keys() - stored.tables.keys():
-        write_table(f"{stored.location}/tables/{file_name(tag)}.parquet", earlier.table(tag))
-    if arrays := earlier.arrays():
-        arrays |= stored.arrays()
-        with writing(f"{stored.location}/arrays.npz") as file:
-            np.savez(file, **arrays)  # type: ignore[arg-type]
-    if evidence := earlier.evidence():
-        write_file(f"{stored.location}/evidence.json", json.dumps(evidence | stored.evidence()).encode())
+    write_results(
+        stored.location,
+        pa.table(columns, metadata=rows.schema.metadata),
+        {tag: earlier.table(tag) for tag in earlier.tables.keys() - stored.tables.keys()},
+        earlier.arrays() | stored.arrays(),
+        earlier.evidence() | stored.evidence(),
+    )
     names = "scalars", "tables", "callbacks", "findings", "faults"
     joined = {name: getattr(earlier, name) | getattr(stored, name) for name in names}
     return replace(stored, signed=[*earlier.signed, *stored.signed], **joined)

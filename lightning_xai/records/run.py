@@ -4,6 +4,7 @@ import json
 import math
 import os
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
@@ -47,16 +48,28 @@ def new_pass(folder: str) -> str:
     return pass_location(folder, claim_number(f"{folder}/passes"))
 
 
+def write_results(
+    location: str,
+    ledger: pa.Table,
+    tables: Mapping[str, pa.Table],
+    arrays: Mapping[str, np.ndarray],
+    evidence: Mapping[str, Any],
+) -> None:
+    """Write these files of a pass."""
+    files = {"ledger": ledger} | {f"tables/{file_name(tag)}": rows for tag, rows in tables.items()}
+    for name, table in files.items():
+        write_table(f"{location}/{name}.parquet", table)
+    if arrays:
+        with writing(f"{location}/arrays.npz") as file:
+            np.savez(file, **arrays)  # type: ignore[arg-type]
+    if evidence:
+        write_file(f"{location}/evidence.json", json.dumps(evidence).encode())
+
+
 def write_pass(stored: "StoredPass", ledger: pa.Table, report: Report, previews: pa.Table) -> None:
     """Write the data of a pass. Readers ignore it until `commit_pass`."""
-    files = {"ledger": ledger} | {f"tables/{file_name(tag)}": t.rows for tag, t in report.tables.items()}
-    for name, table in files.items():
-        write_table(f"{stored.location}/{name}.parquet", table)
-    if report.arrays:
-        with writing(f"{stored.location}/arrays.npz") as file:
-            np.savez(file, **report.arrays)  # type: ignore[arg-type]
-    if report.evidence:
-        write_file(f"{stored.location}/evidence.json", json.dumps(as_json(report.evidence)).encode())
+    tables = {tag: table.rows for tag, table in report.tables.items()}
+    write_results(stored.location, ledger, tables, report.arrays, as_json(report.evidence))
     if len(previews):
         write_table(f"{stored.previews_folder}/{stored.number:06d}.parquet", previews)
 
