@@ -220,10 +220,11 @@ class Journal(XAICallback):
     def _conclude(self, trainer: Trainer, call: Call) -> list[Verdict]:
         folder = self.stamp.folder
         if call.function == "fit" and not call.trained:  # as when a run that has ended is resumed
+            weights = self._witness.fingerprint()
             same = (
                 one
                 for one in earlier_calls(folder, call.number)
-                if one.trained and one.weights[-1:] == [self._witness.fingerprint()]
+                if one.trained and one.weights[-1:] == [weights]
             )
             call.run = next((one.run for one in same), new_name())
         facts = facts_of(folder, call)

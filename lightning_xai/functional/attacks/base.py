@@ -117,7 +117,9 @@ class AttackedBatch:
         model, batch = model.accept(inputs)
         model = model.for_floats(batch)
         self._layout = model.layout or Layout()
-        self._unchecked: tuple[Tensor, ...] = batch.new_empty(0), space.extremes(batch), batch.abs().max()
+        coarse = (weight := model.weight) is not None and weight.element_size() <= 2 and any(budgets)
+        largest = batch.abs().max() if coarse else None
+        self._unchecked: tuple[Any, ...] = batch.new_empty(0), space.extremes(batch), largest
         self.inputs, self._budgets, self._space, self._norm = widen(batch), budgets, space, norm
         self._given, self._model = model.task.labels(labels, len(batch), "labels"), model
         self.labels = self._given.to(batch.device)
@@ -136,7 +138,8 @@ class AttackedBatch:
         (like, *ends), self._unchecked = self._unchecked, ()
         values, extremes, largest = fetch(values, *ends)
         self._space.check(like, "An attack", extremes)
-        _check_resolution(self._model, float(largest), self._budgets, self._space)
+        if largest is not None and (weight := self._model.weight) is not None:
+            _check_resolution(weight.dtype, float(largest), self._budgets, self._space)
         return values
 
     def _loss(self, rows: Tensor, logits: Tensor) -> Tensor:
@@ -229,14 +232,13 @@ def _length(values: Tensor) -> Tensor:
     return _per_sample(values.flatten(1).norm(dim=1), values)
 
 
-def _check_resolution(model: TaskModel, largest: float, budgets: Sequence[float], space: PixelSpace) -> None:
-    weight = model.weight
-    if weight is None or weight.element_size() > 2 or not any(budgets):
-        return
-    spacing = torch.finfo(weight.dtype).eps * 2.0 ** (np.ceil(np.log2(largest or 1)) - 1)
+def _check_resolution(
+    dtype: torch.dtype, largest: float, budgets: Sequence[float], space: PixelSpace
+) -> None:
+    spacing = torch.finfo(dtype).eps * 2.0 ** (np.ceil(np.log2(largest or 1)) - 1)
     smallest = min(filter(None, budgets))
     if smallest / max(space.std) <= spacing / 2:
         raise ValueError(
-            f"A step of epsilon={smallest:g} would round to nothing in the model's {weight.dtype} inputs. "
+            f"A step of epsilon={smallest:g} would round to nothing in the model's {dtype} inputs. "
             "Use a larger epsilon, or mixed or full precision."
         )
