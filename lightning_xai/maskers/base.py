@@ -35,13 +35,14 @@ class Parts(ABC):
     Attributes:
         names: What to call each part.
         random: Whether one mask can give different inputs.
+        shared: Whether the samples of one batch have mostly the same neighbours.
         batch_size: How many inputs to build at a time, unless the user says.
         num_samples: LIME's default number of neighbours.
         budget: Anchors' default number of model queries.
     """
 
     names: list[str]
-    random = False
+    random = shared = False
     batch_size: int
     num_samples: int
     budget: int

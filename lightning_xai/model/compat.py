@@ -130,6 +130,11 @@ def persistent_buffers(model: nn.Module) -> list[Tensor]:
     ]
 
 
+def cpu_has_bfloat16() -> bool:
+    """Tell whether the processor multiplies in bfloat16 itself."""
+    return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+
+
 def plugin_backend() -> Any:
     """Return the module of a device that a package has added to torch, if it has a generator."""
     backend: Any = vars(torch).get(torch._C._get_privateuse1_backend_name())

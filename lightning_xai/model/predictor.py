@@ -32,6 +32,7 @@ class Predictor:
         faster: Makes a context in which it gives the same results in less time.
         memo: What has been learned about it. It lives for one call of a function, or for one pass.
         tunable: Whether to look for a faster way at all.
+        is_rough: Whether `faster` computes in half precision, and so gives only about the same.
     """
 
     call: Model
@@ -42,6 +43,7 @@ class Predictor:
     faster: Callable[[], AbstractContextManager[Any]] = nullcontext
     memo: dict[Any, Any] = field(default_factory=dict, repr=False)
     tunable: bool = True
+    is_rough: bool = False
     _observing: list[bool] = field(default_factory=list, repr=False)
 
     @property

@@ -15,7 +15,7 @@ from lightning_xai.callbacks.probing import Prober
 from lightning_xai.engine.passes import Pass
 from lightning_xai.engine.samples import Batch, Sample, stack_inputs
 from lightning_xai.functional.discovery.pasting import PEAK, WindowPaster, WordPaster, paster_for
-from lightning_xai.functional.discovery.shortcut_scan import Cue, rank_cues
+from lightning_xai.functional.discovery.shortcut_scan import Cue, confirm, rank_cues, screen
 from lightning_xai.maskers.regions import region_mask
 from lightning_xai.maskers.text.masker import TextMasker
 from lightning_xai.model.inputs import map_shape
@@ -29,6 +29,7 @@ from lightning_xai.stats.intervals import rate
 from lightning_xai.tasks.base import TaskModel
 
 _SHOWN, _BY_CLASS, _REHEARSED = 4, 5, 4
+_MOST_VALUES, _FEWEST = 2**26, 32
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,10 @@ class _Scan:
 @dataclass
 class _Scanning:
     scan: _Scan | None = None
+
+
+def _labels_and_predictions(samples: list[Sample]) -> tuple[np.ndarray, np.ndarray]:
+    return np.array([one.label for one in samples]), np.array([one.prediction for one in samples])
 
 
 class ShortcutScan(Prober):
@@ -85,9 +90,12 @@ class ShortcutScan(Prober):
         return not current.has_pictures and current.settings.masker is not None
 
     def measure(self, batch: Batch, current: Pass) -> Mapping[str, Any]:
+        count, first = self.count, batch.inputs[0]
+        if self.optional and torch.is_tensor(first):  # as one of the defaults, it must not cost much memory
+            count = min(count, max(_MOST_VALUES // first.numel(), _FEWEST))
         current.reservoir(
             f"{self.name}/samples",
-            _REHEARSED if current.rehearsal else self.count,
+            _REHEARSED if current.rehearsal else count,
             stratified=True,
             use="everywhere",
         ).offer(batch)
@@ -117,17 +125,35 @@ class ShortcutScan(Prober):
             stride=self.stride,
             peaks=self.peaks,
         )
+        current.state(self.name, _Scanning).scan = _Scan(
+            samples, paster, self._paste(paster, samples, current)
+        )
+
+    def _paste(self, paster: WindowPaster | WordPaster, samples: list[Sample], current: Pass) -> np.ndarray:
         places = {id(sample): row for row, sample in enumerate(samples)}
 
-        def paste(model: TaskModel, batch: Any, few: list[Sample]) -> list[np.ndarray]:
-            faster = tuned(model, batch, len(few) * len(paster.candidates.names))
-            return list(
-                paster.predictions(faster, np.array([places[id(one)] for one in few]), self.batch_size)
-            )
+        def rows(few: list[Sample]) -> np.ndarray:
+            return np.array([places[id(one)] for one in few])
 
-        current.state(self.name, _Scanning).scan = _Scan(
-            samples, paster, np.array(self.share(samples, paste, current))
-        )
+        def paste(model: TaskModel, batch: Any, few: list[Sample]) -> list[tuple[np.ndarray, bool]]:
+            found, rough = screen(paster, model, batch, rows(few), self.batch_size)
+            return [(row, rough) for row in found]
+
+        found, rough = zip(*self.share(samples, paste, current), strict=True)
+        after = np.array(found)
+        if any(rough) and isinstance(paster, WindowPaster):
+
+            def again(columns: np.ndarray) -> list[np.ndarray]:
+                return self.share(
+                    samples,
+                    lambda model, batch, few: list(
+                        paster.again(tuned(model, batch, 0), rows(few), columns, self.batch_size)
+                    ),
+                    current,
+                )
+
+            confirm(paster.candidates, *_labels_and_predictions(samples), after, again)
+        return after
 
     def report(self, current: Pass) -> Report:
         scan = current.state(self.name, _Scanning).scan
@@ -183,7 +209,7 @@ class ShortcutScan(Prober):
             groups = groups.take(
                 positions_in(pa.array([one.id for one in scan.samples]), ledger.column(current.ledger, "id"))
             )
-        labels, before = np.array([(sample.label, sample.prediction) for sample in scan.samples]).T
+        labels, before = _labels_and_predictions(scan.samples)
         return rank_cues(scan.paster.candidates, labels, before, scan.after, group_codes(groups, len(before)))
 
     def _examples(self, scan: _Scan, cue: Cue, current: Pass) -> Sheet:

@@ -9,7 +9,7 @@ import numpy as np
 
 from lightning_xai.functional.anchors.oracle import Oracle, run_together
 from lightning_xai.functional.anchors.search import Search, Tested
-from lightning_xai.functional.perturbation.masking import check_queries, masked
+from lightning_xai.functional.perturbation.masking import Masked, check_queries, masked
 from lightning_xai.maskers.base import Masker, Parts
 from lightning_xai.maskers.rules import Rules
 from lightning_xai.maskers.tabular.rows import RowParts
@@ -158,14 +158,17 @@ def anchors(
         together = _ROWS_TOGETHER if isinstance(batch.parts[0], RowParts) and not batch.model.extras else 1
         real, allowed = None, budget or batch.parts[0].budget
         for rows in chunks(len(predictions), together):
-            group, own = batch.parts[rows], batch.model.rows([rows.start])
-            ask = partial(group[0].score, own, ask=TaskModel.predictions, batch_size=batch_size)
+            group = batch.parts[rows]
+            ask = partial(_predictions, batch, rows.start, batch_size)
             rules = [parts.rules() for parts in group]
             if real is None or together == 1:
                 known = rules[0].real_samples(allowed // 4)
-                real = ask(known) if len(known) else np.zeros(0, int)
+                real = ask(known, True) if len(known) else np.zeros(0, int)
             left = allowed - len(real) - _OWN_QUERIES
-            oracles = [Oracle(prediction, left, not group[0].random) for prediction in predictions[rows]]
+            oracles = [
+                Oracle(prediction, left, not group[0].random, batch.rough is not batch.model)
+                for prediction in predictions[rows]
+            ]
             searches = [
                 Search(
                     one,
@@ -185,6 +188,13 @@ def anchors(
                     _anchor(group[index], rules[index], tested, threshold, prediction, class_names, queries)
                 )
     return results
+
+
+def _predictions(
+    batch: Masked, row: int, batch_size: int | None, neighbours: np.ndarray, test: bool
+) -> np.ndarray:
+    model = (batch.model if test else batch.rough).rows([row])
+    return batch.parts[row].score(model, neighbours, TaskModel.predictions, batch_size)
 
 
 def _anchor(

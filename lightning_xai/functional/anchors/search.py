@@ -221,8 +221,8 @@ class Search:
         count = math.ceil(min(max(needed, least), _LARGEST_TEST * least))
         sizes = (_LARGEST_TEST * least, least) if settled else (count, count)
         neighbours = self._rules.fresh(rule, *sizes, self._generator)
-        if (agree := (yield from self._oracle.ask(neighbours))) is None:
-            agree = yield from self._oracle.ask(neighbours := neighbours[: self._oracle.left])
+        if (agree := (yield from self._oracle.ask(neighbours, test=True))) is None:
+            agree = yield from self._oracle.ask(neighbours := neighbours[: self._oracle.left], test=True)
         assert agree is not None
         self._tests += 1
         bound = exact_lower_bound(int(agree.sum()), len(agree), risk)

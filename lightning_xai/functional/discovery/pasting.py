@@ -23,7 +23,7 @@ from lightning_xai.records.columns import to_numpy
 from lightning_xai.tasks.base import TaskModel
 
 PEAK = "each sample's own peak"
-_MOST_WORDS, _LEAST_TEXTS = 64, 3
+_MOST_WORDS, _LEAST_TEXTS, _LEAST_SCREENED = 64, 3, 25
 
 
 @dataclass(frozen=True)
@@ -91,6 +91,20 @@ class WindowPaster:
         names, boxes = [*names, *[PEAK] * self._peaks], [*boxes, *[None] * self._peaks]
         self.candidates = Candidates(names, boxes, labels[self.donors, None].repeat(len(names), 1))
 
+    def needs_whole_passes(self, model: TaskModel, rows: np.ndarray, batch_size: int | None) -> bool:
+        """Tell whether each of many windows costs a whole forward pass, as in a transformer."""
+        if self._windows is None or self._peaks or len(self._windows) < _LEAST_SCREENED:
+            return False
+        replacer, donors, windows = self._replacer(model, rows, batch_size)
+        return replacer.patches(donors, windows) is None
+
+    def _replacer(
+        self, model: TaskModel, rows: np.ndarray, batch_size: int | None
+    ) -> tuple[Replacer, Tensor, Windows]:
+        inputs, donors = model.place(self._rows(rows)), model.place(self._rows(self.donors[rows]))
+        replacer = Replacer(model, inputs, lambda sample, logits: model.task.predict(logits), batch_size)
+        return replacer, donors, Windows.over(inputs, *self._layout)
+
     def _rows(self, rows: Any) -> Any:
         """The inputs may be a list of samples, so that no second copy of all of them is needed."""
         found = take(self._inputs, rows)
@@ -117,6 +131,16 @@ class WindowPaster:
             )
             predicted = torch.column_stack([predicted, model.task.predict(moved)])
         return to_numpy(predicted)
+
+    def again(
+        self, model: TaskModel, rows: np.ndarray, columns: np.ndarray, batch_size: int | None
+    ) -> np.ndarray:
+        """Return those predictions for some of the windows."""
+        replacer, donors, windows = self._replacer(model, rows, batch_size)
+        chosen = torch.tensor(columns, device=donors.device)
+        return to_numpy(
+            replacer.masks(donors, len(chosen), lambda sample, index: windows.kept(chosen[index]))
+        )
 
     def at_peaks(self, model: TaskModel, inputs: Tensor, donors: Tensor) -> Tensor:
         """Return images with the most salient window of each replaced by its donor's most salient one."""

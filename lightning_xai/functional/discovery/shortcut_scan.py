@@ -1,21 +1,25 @@
 """Which small part of a sample decides the prediction."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from lightning_xai.functional.discovery.pasting import Candidates, paster_for
+from lightning_xai.functional.discovery.pasting import Candidates, WindowPaster, WordPaster, paster_for
 from lightning_xai.functional.explanation import Classes
 from lightning_xai.functional.perturbation.windows import Size
 from lightning_xai.maskers.base import Masker
 from lightning_xai.model.batching import logits_in_batches
 from lightning_xai.model.inputs import kind_of
 from lightning_xai.model.predictor import Model
+from lightning_xai.model.speedups.halving import halved
 from lightning_xai.model.speedups.tuning import tuned
 from lightning_xai.records.columns import group_codes, to_numpy
 from lightning_xai.stats.intervals import rates
+from lightning_xai.tasks.base import TaskModel
 from lightning_xai.tasks.classification.labels import per_sample_classes
 from lightning_xai.tasks.classification.scores import Outputs
 from lightning_xai.tasks.classification.task import classifier
@@ -72,6 +76,33 @@ def rank_cues(
             flips = float(np.mean(after[rows, index] != before[rows]))
             cues.append(Cue(name, box, share, low, high, flips, len(rows), by_class, rows[follows]))
     return sorted(cues, key=lambda cue: -cue.follow_rate)
+
+
+def screen(
+    paster: WindowPaster | WordPaster, model: TaskModel, inputs: Any, rows: np.ndarray, batch_size: int | None
+) -> tuple[np.ndarray, bool]:
+    """Return the predictions for some rows' `inputs` with each candidate, and whether they are rough."""
+    faster = tuned(model, inputs, len(rows) * len(paster.candidates.names))
+    slow = isinstance(paster, WindowPaster) and paster.needs_whole_passes(faster, rows, batch_size)
+    rough = halved(faster, inputs) if slow else faster
+    return paster.predictions(rough, rows, batch_size), rough is not faster
+
+
+def confirm(
+    candidates: Candidates,
+    labels: np.ndarray,
+    before: np.ndarray,
+    after: np.ndarray,
+    again: Callable[[np.ndarray], Any],
+) -> None:
+    """Replace columns of rough predictions by `again(columns)`, until none is left that a finding names."""
+    done: set[int] = set()
+    while cues := rank_cues(candidates, labels, before, after, None):
+        leading = cues[0], max(cues, key=lambda cue: cue.flip_rate)
+        if not (columns := sorted({candidates.names.index(cue.name) for cue in leading} - done)):
+            return
+        after[:, columns] = again(np.array(columns))
+        done.update(columns)
 
 
 def shortcut_scan(
@@ -134,6 +165,8 @@ def shortcut_scan(
             stride=stride,
             peaks=peaks,
         )
-        faster = tuned(wrapped, inputs, paster.candidates.classes.size)
-        after = paster.predictions(faster, np.arange(len(inputs)), batch_size)
+        after, rough = screen(paster, wrapped, inputs, rows := np.arange(len(inputs)), batch_size)
+        if rough and isinstance(paster, WindowPaster):
+            again = partial(paster.again, tuned(wrapped, inputs, 0), rows, batch_size=batch_size)
+            confirm(paster.candidates, truth.numpy(), before, after, again)
     return rank_cues(paster.candidates, truth.numpy(), before, after, group_codes(groups, len(inputs)))

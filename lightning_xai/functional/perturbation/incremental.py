@@ -15,12 +15,16 @@ from lightning_xai.model.speedups.patches import Boxes, Patched, Tape
 from lightning_xai.tasks.base import TaskModel
 
 LEAST_WINDOWS, LEAST_PIXELS = 32, 96 * 96
-_LEAST_OPERATIONS = 5
+_LEAST_OPERATIONS, _DEEP = 5, 100
 _BATCHES_IN_ONE = 6  # patches are small, so this many plain batches' worth of windows go through at once
 
 
 class Incremental:
-    """Scores the windows of one layout, an image at a time."""
+    """Scores the windows of one layout, an image at a time.
+
+    Attributes:
+        is_deep: Whether the trial has shown so many feature maps that they would not stay in the cache.
+    """
 
     def __init__(self, windows: Windows, size: int) -> None:
         low, high = windows.boxes()
@@ -29,6 +33,7 @@ class Incremental:
         ranks = [np.unique(margins[:, axis], return_inverse=True)[1] for axis in (0, 1)]
         band = ranks[0] // max(round(math.sqrt(size / 4)), 1)
         self._order = np.lexsort((np.where(band % 2, -ranks[1], ranks[1]), band))
+        self.is_deep = False
         self._low, self._high, self._size = low[self._order], high[self._order], size
 
     def logits(self, model: TaskModel, image: Tensor, fill: Tensor, rows: slice, tape: Tape) -> Tensor:
@@ -66,6 +71,7 @@ class Incremental:
             found, ours = timed(lambda: self.logits(model, image, fill, rows, tape))
         except Exception:  # the model wants more of its inputs than operations on them, such as their memory
             return False
+        self.is_deep = len(tape) > _DEEP
         expected, theirs = timed(lambda: plain(checked))
         return ours < theirs and same_outputs(torch.cat([corner, found])[: len(expected)], expected)
 
@@ -80,10 +86,16 @@ def incremental(
 ) -> Incremental | None:
     """Return the incremental way for these windows, if it suits the model."""
     suits = inputs.ndim == 4 and inputs.is_floating_point() and inputs[0, 0].numel() >= LEAST_PIXELS
-    if not suits or len(windows) < LEAST_WINDOWS or model.is_halved:
+    if not suits or len(windows) < LEAST_WINDOWS or model.is_halved or model.is_rough:
         return None
     size = choose_batch_size(inputs, batch_size)
-    way = Incremental(windows, batch_size or size * _BATCHES_IN_ONE)
-    if (key := ("incremental", inputs.shape[1:], windows.size)) not in model.memo:
-        model.memo[key] = way.is_faster(model.rows(slice(1)), inputs[:1], fill[:1], plain, size)
-    return way if model.memo[key] else None
+    if (
+        key := ("incremental", inputs.shape[1:], windows.size, windows.boxes()[0].tobytes(), size)
+    ) not in model.memo:
+        way = Incremental(windows, batch_size or size * _BATCHES_IN_ONE)
+        faster = way.is_faster(model.rows(slice(1)), inputs[:1], fill[:1], plain, size)
+        if way.is_deep and inputs.is_cpu:
+            way = Incremental(windows, batch_size or size * _BATCHES_IN_ONE // 2)
+        model.memo[key] = way if faster else None
+    found: Incremental | None = model.memo[key]
+    return found

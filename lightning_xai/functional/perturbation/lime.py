@@ -1,7 +1,8 @@
 """LIME: a linear model of the class probability around one sample."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,9 @@ from lightning_xai.tasks.base import TaskModel
 from lightning_xai.tasks.classification.labels import as_classes, check_classes
 from lightning_xai.tasks.classification.scores import Outputs
 from lightning_xai.tasks.classification.task import count_classes, log_probabilities
+
+_LEAST_ROUGH, _CHECKED, _MOST_ROUNDING = 200, 14, 0.15
+_Known = dict[Hashable, tuple[np.ndarray, np.ndarray]]  # by target: neighbours, and their scores
 
 
 @dataclass(frozen=True)
@@ -104,6 +108,7 @@ def lime(
         check_classes(further, count_classes(batch.logits), "also")
         classes = torch.column_stack([batch.target, further.to(batch.target).expand(len(batch.target), -1)])
         fits, whole = [], to_numpy(log_probabilities(batch.logits).gather(1, classes).exp())
+        known: _Known = {}
         for row, parts, own in batch:
 
             def ask(model: TaskModel, inputs: Any, wanted: Tensor = classes[row]) -> Tensor:
@@ -114,7 +119,12 @@ def lime(
             neighbours, place = _distinct(parts, masks.kept[:-1], generator)
             scores = whole[row, None]
             if len(neighbours):
-                scores = np.concatenate([parts.score(own, neighbours, ask, batch_size)[place], scores])
+                score = partial(parts.score, ask=ask, batch_size=batch_size)
+                if parts.shared and not own.extras:
+                    found = _sharing(partial(score, own), neighbours, known, tuple(classes[row].tolist()))
+                else:
+                    found = score(own, neighbours) if exact else _roughly(score, batch, row, neighbours)
+                scores = np.concatenate([found[place], scores])
             surrogate = Surrogate(masks, exact)
             fits.append([surrogate.fit(one.astype(float), num_features, selection) for one in scores.T])
         first, *rest = (
@@ -122,6 +132,31 @@ def lime(
             for pair in zip(classes.T, zip(*fits, strict=True), strict=True)
         )
         return replace(first, also=dict(zip(further.tolist(), rest, strict=True)))
+
+
+def _sharing(
+    score: Callable[[np.ndarray], np.ndarray], neighbours: np.ndarray, known: _Known, target: Hashable
+) -> np.ndarray:
+    """Return the neighbours' scores, and ask only about those that the first row of this target lacked."""
+    if target not in known:
+        known[target] = neighbours, score(neighbours)
+    first, scores = known[target][0], known[target][1].copy()
+    if len(new := np.unique(np.flatnonzero(neighbours != first) // first.shape[1])):
+        scores[new] = score(neighbours[new])
+    return scores
+
+
+def _roughly(
+    score: Callable[[TaskModel, np.ndarray], np.ndarray], batch: Masked, row: int, neighbours: np.ndarray
+) -> np.ndarray:
+    """Return the neighbours' scores: in half precision, if its rounding is small beside their spread."""
+    own = batch.model.rows([row])
+    if len(neighbours) < _LEAST_ROUGH or (rough := batch.rough) is batch.model:
+        return score(own, neighbours)
+    rough, checked = rough.rows([row]), neighbours[:: len(neighbours) // _CHECKED][:_CHECKED]
+    expected = score(own, checked)
+    rounding = np.sqrt(np.square(score(rough, checked) - expected).mean(0))
+    return score(rough if (rounding <= _MOST_ROUNDING * expected.std(0)).all() else own, neighbours)
 
 
 def _masks(

@@ -17,6 +17,7 @@ from lightning_xai.maskers.text.masker import TextMasker
 from lightning_xai.model.batching import logits_in_batches
 from lightning_xai.model.inputs import kind_of
 from lightning_xai.model.predictor import Model
+from lightning_xai.model.speedups.halving import halved
 from lightning_xai.model.speedups.tuning import tuned
 from lightning_xai.records.names import check_count
 from lightning_xai.tasks.base import TaskModel
@@ -55,12 +56,18 @@ class Masked:
     """A batch cut into parts, with what the model says of it unchanged."""
 
     model: TaskModel
+    inputs: Any
     parts: list[Parts]
     logits: Tensor
     target: Tensor
 
     def __iter__(self) -> Iterator[tuple[int, Parts, TaskModel]]:
         return ((row, parts, self.model.rows([row])) for row, parts in enumerate(self.parts))
+
+    @property
+    def rough(self) -> TaskModel:
+        """The model in half precision where that is faster, and else the model."""
+        return halved(self.model, self.inputs)
 
     def stack(self, rows: list[np.ndarray]) -> Tensor:
         """Return a value per part of each sample as (N, most parts), padded with zeros."""
@@ -111,6 +118,7 @@ def masked(
         given = None if target is None else wrapped.task.labels(target, len(inputs), "target")
         yield Masked(
             tuned(wrapped, inputs, _USUAL_QUERIES * len(inputs)),
+            inputs,
             parts,
             logits,
             wrapped.task.target(given, logits),

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from lightning_xai.functional.perturbation.incremental import incremental
+from lightning_xai.functional.perturbation.incremental import Incremental, incremental
 from lightning_xai.functional.perturbation.windows import Windows
 from lightning_xai.model.batching import choose_batch_size, joined
 from lightning_xai.model.inputs import with_channel_axis
@@ -48,18 +48,19 @@ class Replacer:
         size = choose_batch_size(self.batch, self.batch_size)
         return joined(work, len(self.batch) * count, size).view(-1, count)
 
-    def windows(self, fill: Tensor, windows: Windows) -> Tensor:
-        """Return (N, windows) readings, by patches where that pays."""
+    def patches(self, fill: Tensor, windows: Windows) -> Incremental | None:
+        """Return the way to compute only what each window changes, if that pays."""
 
         def of_the_first(indices: Tensor) -> Tensor:
             return self._logits(fill, 0 * indices, windows.kept(indices))
 
-        model, batch = self.model, self.batch
-        way = (
-            None
-            if model.layout and model.layout.as_array
-            else incremental(model, batch, fill, windows, self.batch_size, of_the_first)
-        )
+        if self.model.layout and self.model.layout.as_array:
+            return None
+        return incremental(self.model, self.batch, fill, windows, self.batch_size, of_the_first)
+
+    def windows(self, fill: Tensor, windows: Windows) -> Tensor:
+        """Return (N, windows) readings, by patches where that pays."""
+        model, batch, way = self.model, self.batch, self.patches(fill, windows)
         if way is None:
             return self.masks(fill, len(windows), lambda sample, index: windows.kept(index))
 

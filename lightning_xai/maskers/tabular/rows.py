@@ -14,13 +14,15 @@ from lightning_xai.maskers.tabular.ranges import Ranges
 from lightning_xai.records.columns import as_texts
 
 _OCCLUSION_ROWS = 128
+_LEAST_KEPT = 0.01
 
 
 class Stack:
     """The background with the explained rows under it, in the kind of container that the model expects."""
 
     def __init__(self, background: Background, table: Any, like: Any) -> None:
-        self._owners, self._like = background.owners, like
+        self._background, self._owners, self._like = background, background.owners, like
+        self._drawn: dict[tuple[int, int], tuple[np.ndarray, np.ndarray]] = {}
         if hasattr(like, "iloc"):
             import pandas as pd
 
@@ -29,6 +31,14 @@ class Stack:
         else:
             values = np.concatenate([np.asarray(background.table), table])
             self._values = values.astype(table.dtype) if table.dtype.kind == "f" else values
+
+    def donors(self, count: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return neighbours that take each feature from a random row, and their codes, for all rows alike."""
+        if (count, seed) not in self._drawn:
+            codes = self._background.codes
+            rows = np.random.default_rng(seed).integers(len(codes), size=(count, codes.shape[1]))
+            self._drawn = {(count, seed): (rows, np.take_along_axis(codes, rows, 0))}
+        return self._drawn[count, seed]
 
     def build(self, neighbours: np.ndarray) -> Any:
         """Return the rows that neighbours stand for."""
@@ -44,14 +54,14 @@ class Stack:
 class RowParts(Parts):
     """The features of one row. A kept one stays in the row's bin or category, and a hidden one leaves it."""
 
-    random = True
+    random = shared = True
     batch_size, num_samples, budget = 8192, 5000, 100_000
 
     def __init__(
         self, background: Background, stack: Stack, index: int, codes: np.ndarray, texts: Sequence[str | None]
     ) -> None:
         self.background, self.codes, self.texts = background, codes, texts
-        self.own, self._stack = len(background) + index, stack
+        self.own, self._stack, self._seed = len(background) + index, stack, 0
         own = list(zip(background.features, codes.tolist(), texts, strict=True))
         self.names = [feature.describe(code, code, text) for feature, code, text in own]
         self._start, stop = np.array([background.span(i, c, c) for i, c in enumerate(codes.tolist())]).T
@@ -67,20 +77,25 @@ class RowParts(Parts):
 
     def masks(self, count: int, width: float | None, generator: np.random.Generator) -> Masks:
         """Keep each feature as often as the background is in its bin, and at least now and then."""
-        chance = np.maximum(self._alike / len(self.background), 0.01)
-        masks = generator.random((count, len(self)), np.float32) < chance
+        self._seed = int(generator.integers(2**31))
+        masks = self._stack.donors(count, self._seed)[1] == self.codes
+        for feature in np.flatnonzero((lacking := _LEAST_KEPT - self._alike / len(self.background)) > 0):
+            masks[:, feature] |= generator.random(count) < lacking[feature]
         return Masks(masks, self.closeness(masks, width))
 
     def closeness(self, masks: np.ndarray, width: float | None) -> np.ndarray:
         """Return a Gaussian of the Euclidean distance between masks."""
-        return np.asarray(np.exp(-0.5 * (~masks).sum(1) / (width or 0.75 * np.sqrt(len(self))) ** 2))
+        hidden = len(self) - np.einsum("ij->i", masks.view(np.uint8), dtype=np.int32)
+        return np.asarray(np.exp(-0.5 * hidden / (width or 0.75 * np.sqrt(len(self))) ** 2))
 
     def draw(self, masks: np.ndarray, generator: np.random.Generator) -> np.ndarray:
-        choices = np.where(masks, self._alike, len(self.background) - self._alike)
-        places = (generator.random(masks.shape) * choices).astype(int)
-        places += np.where(masks, self._start, (places >= self._start) * self._alike)
-        rows = self.background.at(np.arange(len(self)), places)
-        return rows if choices.all() else np.where(choices > 0, rows, self.own)
+        """Return the shared neighbours, with a value like the row's own wherever a mask asks for that too."""
+        rows, codes = self._stack.donors(len(masks), self._seed)
+        sample, feature = np.divmod(np.flatnonzero(masks != (codes == self.codes)), len(self))
+        alike, rows = self._alike[feature], rows.copy()
+        places = self._start[feature] + (generator.random(len(feature)) * alike).astype(int)
+        rows[sample, feature] = np.where(alike > 0, self.background.at(feature, places), self.own)
+        return rows
 
     def occlusions(self, generator: np.random.Generator) -> np.ndarray:
         """Return the row itself, with one feature at a time taken from background rows."""

@@ -44,14 +44,14 @@ class ConvolutionSurvey(TorchFunctionMode):
     def folding(self) -> "Folding | None":
         """Return the weights to use, or None if the model is not convolutional."""
         times = Counter(id(weight) for _, weight, _ in self._calls.values())
-        weights = {}
+        weights: dict[int, tuple[Tensor, int, Tensor, Tensor | None]] = {}
         for key, (_, weight, bias) in self._calls.items():
             norm, new = self._norms.get(key), (weight, bias)
             folds = norm is not None and not norm["training"] and self._uses[key] == times[id(weight)] == 1
             if norm is not None and folds:
                 statistics = (norm[name] for name in ("running_mean", "running_var", "eps", "weight", "bias"))
                 new = fuse_conv_bn_weights(weight, bias, *statistics)
-            faster = new[0].detach().contiguous(memory_format=torch.channels_last)
+            faster = nn.Parameter(new[0].detach().contiguous(memory_format=torch.channels_last), False)
             weights[id(weight)] = (
                 weight,
                 version(weight),
