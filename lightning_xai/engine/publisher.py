@@ -1,8 +1,10 @@
 """Storing the results of a pass, and handing them to the Trainer's loggers."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 
 import pyarrow as pa
 from lightning.pytorch import LightningModule, Trainer
@@ -22,9 +24,9 @@ from lightning_xai.records.run import StoredPass, commit_pass, new_pass, write_p
 from lightning_xai.render.writers import Pages
 
 
-def show(trainer: Trainer, pages: Pages, folder: str, step: int) -> bool:
+def show(loggers: Sequence[Any], pages: Pages, folder: str, step: int) -> bool:
     """Send pictures and tables to the loggers, or else to files. Return whether they went to files."""
-    taken = [send_pages(logger, pages, step) for logger in trainer.loggers]
+    taken = [send_pages(logger, pages, step) for logger in loggers]
     if not any(taken):
         pages.to_files(folder)
     return not any(taken)
@@ -66,6 +68,8 @@ class Publisher:
         self._unlogged: dict[str, float] = {}
         self._overflow: set[str] = set()
         self._told_where = False
+        self._worker = ThreadPoolExecutor(1, "lightning_xai")  # draws and uploads while training goes on
+        self._showing: list[tuple[int, Future[bool]]] = []
 
     def start(self, closing: Closing | None) -> None:
         """Begin a validation or a test."""
@@ -129,6 +133,7 @@ class Publisher:
     def publish(self) -> None:
         """Complete the written passes, now that the user's own scalars are current, and show them."""
         trainer, step = self._trainer, logged_step(self._trainer)
+        self._wait()
         written, unlogged, self._written, self._unlogged = self._written, self._unlogged, [], {}
         for logger in trainer.loggers if unlogged else ():
             with sparing_training(trainer, f"{type(logger).__name__} has not taken our scalars"):
@@ -150,18 +155,34 @@ class Publisher:
         return whole
 
     def _pass_on(self, stored: StoredPass, pages: Pages) -> None:
-        trainer, folder = self._trainer, self._stamp.folder
+        trainer = self._trainer
         with sparing_training(trainer, f"Epoch {stored.epoch} could not be added to the run's history"):
             for observer in self._observers:
                 if observer.name in stored.callbacks:
                     observer.remember(stored)
             if self._keep is not None:
                 retain(stored.stage, self._keep, self._observers, self._stamp)
-        with sparing_training(trainer, f"The pictures and tables of epoch {stored.epoch} could not be shown"):
-            if show(trainer, pages, f"{stored.location}/pages", stored.step) and not self._told_where:
-                self._told_where = True
-                rank_zero_info(f"No logger takes pictures and tables: they are in {folder}/passes")
+        sent = self._worker.submit(
+            show, list(trainer.loggers), pages, f"{stored.location}/pages", stored.step
+        )
+        self._showing.append((stored.epoch, sent))
+        if trainer.state.fn != "fit":
+            self._wait()
+
+    def _wait(self) -> None:
+        """Let the earlier passes' pictures and tables be shown, and say what has become of them."""
+        while self._showing:
+            epoch, sent = self._showing.pop(0)
+            with sparing_training(
+                self._trainer, f"The pictures and tables of epoch {epoch} could not be shown"
+            ):
+                if sent.result() and not self._told_where:
+                    self._told_where = True
+                    rank_zero_info(
+                        f"No logger takes pictures and tables: they are in {self._stamp.folder}/passes"
+                    )
 
     def close(self) -> None:
         """End the Trainer's call."""
+        self._wait()
         withdraw_scalars(self._trainer, self._overflow)

@@ -3,6 +3,7 @@
 import io
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from PIL import Image
@@ -26,27 +27,38 @@ def draw(figure: Figure) -> Image.Image:
     return draw_curves(figure) if isinstance(figure, Curves) else draw_matrix(figure)
 
 
+def _encoded(figure: Figure) -> Summary.Image:
+    image, encoded = draw(figure), io.BytesIO()
+    image.save(encoded, "PNG", compress_level=2)
+    return Summary.Image(
+        height=image.height, width=image.width, colorspace=3, encoded_image_string=encoded.getvalue()
+    )
+
+
 @dataclass
 class Pages:
-    """Figures as PNG and tables as Markdown, by tag."""
+    """Figures and tables by tag. They are rendered when they are first asked for."""
 
-    pictures: dict[str, Summary.Image] = field(default_factory=dict)
-    texts: dict[str, str] = field(default_factory=dict)
+    figures: dict[str, Figure] = field(default_factory=dict)
     tables: dict[str, Table] = field(default_factory=dict)
 
+    @cached_property
+    def pictures(self) -> dict[str, Summary.Image]:
+        """The figures as PNG."""
+        return {tag: _encoded(figure) for tag, figure in self.figures.items()}
+
+    @cached_property
+    def texts(self) -> dict[str, str]:
+        """The tables as Markdown."""
+        return {tag: to_markdown(table) for tag, table in self.tables.items()}
+
     def add(self, report: Report, prefix: str = "") -> None:
-        """Render all of a report."""
-        for name, table in report.tables.items():
-            self.tables[prefix + name], self.texts[prefix + name] = table, to_markdown(table)
-        for name, figure in report.figures.items():
-            image, encoded = draw(figure), io.BytesIO()
-            image.save(encoded, "PNG", compress_level=2)
-            self.pictures[prefix + name] = Summary.Image(
-                height=image.height, width=image.width, colorspace=3, encoded_image_string=encoded.getvalue()
-            )
+        """Take all of a report."""
+        self.tables |= {prefix + name: table for name, table in report.tables.items()}
+        self.figures |= {prefix + name: figure for name, figure in report.figures.items()}
 
     def add_overview(self, name: str, title: str, lines: Sequence[Thumbnail]) -> None:
-        """Render sentences into the group that TensorBoard, which sorts by name, opens first."""
+        """Put sentences into the group that TensorBoard, which sorts by name, opens first."""
         self.add(Report(figures={f"0_overview/{name}": Sheet(title, "", [[line] for line in lines])}))
 
     def to_tensorboard(self, writer: Any, step: int) -> None:

@@ -3,6 +3,7 @@
 import errno
 import html
 import re
+import threading
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -25,6 +26,7 @@ from torch.utils.data import DataLoader, StackDataset
 
 import lightning_xai as xai
 from lightning_xai.records.names import escape, file_name
+from lightning_xai.render import writers
 from lightning_xai.render.markdown import to_markdown
 
 AWKWARD = [
@@ -129,3 +131,16 @@ def test_different_texts_never_share_a_name_or_a_file():
     names = {escape(text) for text in [*texts, None, "(missing)"]}
     assert len(names) == len({file_name(name) for name in names}) == len(texts) + 2
     assert not any("/" in name or name in (".", "..") for name in names)
+
+
+def test_training_goes_on_while_pictures_are_drawn(monkeypatch):
+    trained, draw = threading.Event(), writers.draw
+    monkeypatch.setattr(writers, "draw", lambda figure: trained.wait(30) and draw(figure))
+
+    class Training(Module):
+        def on_train_batch_end(self, *arguments):
+            if self.current_epoch == 1:
+                trained.set()
+
+    fitted = fit(xai.Recorder(), module=Training())
+    assert len(events(fitted.log_dir).Images("recorder/val/random_right")) == 2

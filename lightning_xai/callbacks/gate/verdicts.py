@@ -44,7 +44,7 @@ def show_verdicts(trainer: Trainer, folder: str, verdicts: Sequence[Verdict], st
         for v in ordered
     ]
     pages.add_overview(f"{stage}/gates", caption, lines)
-    show(trainer, pages, folder, step)
+    show(trainer.loggers, pages, folder, step)
 
 
 def raise_if_broken(verdicts: Sequence[Verdict], folder: str | None = None) -> None:
