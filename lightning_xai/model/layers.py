@@ -1,6 +1,6 @@
 """Finding a model's feature maps, and reading their activations and gradients."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -40,11 +40,14 @@ def _resolve(layer: Layer, layers: Mapping[str, nn.Module]) -> str:
     raise ValueError(f"`layer` must name a submodule of the model, got {layer!r}. {suggest(layer, layers)}")
 
 
+def sites_key(inputs: Tensor, layer: Layer | Sequence[Layer] | None) -> Hashable:
+    """Return the name of a model's sites in its `memo`."""
+    return "sites", inputs.shape[1:], tuple(layer) if isinstance(layer, list) else layer
+
+
 def find_sites(model: Predictor, inputs: Tensor, layer: Layer | Sequence[Layer] | None) -> list[Site]:
     """Return the sites of the named layers, or else the last feature map on which the output depends."""
-    if (
-        key := ("sites", inputs.shape[1:], tuple(layer) if isinstance(layer, list) else layer)
-    ) not in model.memo:
+    if (key := sites_key(inputs, layer)) not in model.memo:
         model.memo[key] = _find_sites(model, inputs, layer)
     sites: list[Site] = model.memo[key]
     return sites

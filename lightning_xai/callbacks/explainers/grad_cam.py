@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from lightning.pytorch import LightningModule, Trainer
@@ -17,8 +17,9 @@ from lightning_xai.functional.explanation import Explanation
 from lightning_xai.functional.gradients.grad_cam import VARIANT_NAMES, Variant, faithful_variant, grad_cam
 from lightning_xai.model.compat import is_compiled
 from lightning_xai.model.isolation import hooked
-from lightning_xai.model.layers import Layer, find_sites
-from lightning_xai.model.speedups.head import head_of, modules_before
+from lightning_xai.model.layers import Layer, find_sites, sites_key
+from lightning_xai.model.sites import Site
+from lightning_xai.model.speedups.head import Head, head_of, modules_before
 from lightning_xai.records.names import check_choice
 from lightning_xai.tasks.base import TaskModel
 
@@ -67,7 +68,8 @@ class GradCAM(Explainer):
         check_choice("variant", variant, ("auto", *VARIANT_NAMES))
         self.layer, self.variant, self.batch_size = layer, variant, batch_size
         self._layers: list[str] = []
-        self._last_head: tuple[str, list[str], tuple[int, ...]] | None = None  # by names, for the next pass
+        # For the next pass, by names: the layer, the modules before it, the inputs' shape, and its site.
+        self._last_head: tuple[str, list[str], tuple[int, ...], Site] | None = None
 
     @property
     def _chosen(self) -> Variant:
@@ -76,6 +78,7 @@ class GradCAM(Explainer):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if not self.belongs_to(trainer):
             self.state.pop("variant", None)  # it may be another model
+            self._last_head = None
         super().setup(trainer, pl_module, stage)
 
     def _choose_variant(self, model: TaskModel, inputs: Tensor) -> None:
@@ -95,16 +98,15 @@ class GradCAM(Explainer):
     ) -> tuple[Explanation, dict[str, Tensor]]:
         if not context.rehearsal:
             self._choose_variant(model, inputs)
-        result = grad_cam(
-            model, inputs, target, layer=self.layer, variant=self._chosen, batch_size=self.batch_size
-        )
+        size = self.batch_size or (len(inputs) if isinstance(model.call, Head) else None)
+        result = grad_cam(model, inputs, target, layer=self.layer, variant=self._chosen, batch_size=size)
         self._layers = list(result.layers)
         return result, {}
 
     def prepare(self, current: Pass) -> None:
         modules = dict(current.root.named_modules())
         if self._last_head and not is_compiled(current.root):
-            layer, before, shape = self._last_head
+            layer, before, shape, _ = self._last_head
             if {layer, *before} <= modules.keys():
                 current.state(self.name, _HeadSearch).head = _Head(
                     modules[layer], [modules[name] for name in before], shape
@@ -145,18 +147,24 @@ class GradCAM(Explainer):
         return super().measure(batch, current)
 
     def _settle_head(self, search: _HeadSearch, batch: Batch, current: Pass) -> None:
-        """Keep the last pass's head if it is still that of the layer, or else find it."""
+        """Keep the last pass's head, or else find it. Each batch's logits show whether it still holds."""
+        if (head := search.head) and self._last_head and head.shape == batch.inputs.shape[1:]:
+            batch.model.memo[sites_key(batch.inputs, self.layer)] = [
+                replace(self._last_head[3], module=head.layer)
+            ]
+            return
         with batch.model.observed():
             first, *others = find_sites(batch.model, batch.inputs, self.layer)
             if others or first.use or first.layout == "tokens" or is_compiled(batch.model.module):
                 search.head = self._last_head = None
-            elif search.head is None or search.head.layer is not first.module:
+            else:
                 before, names = (
                     modules_before(batch.model, first.module, batch.inputs[:1]),
                     {one: name for name, one in current.root.named_modules()},
                 )
                 search.head = _Head(first.module, before, batch.inputs.shape[1:])
-                self._last_head = names[first.module], [names[one] for one in before], search.head.shape
+                site = replace(first, module=nn.Identity())
+                self._last_head = names[first.module], [names[one] for one in before], search.head.shape, site
 
     def finish(self, current: Pass) -> None:
         super().finish(current)
