@@ -50,7 +50,7 @@ class HookHost(BaseObserver):
                 "Train with the callbacks that only read predictions, and run the others "
                 "on the checkpoint with lightning_xai.evaluate."
             )
-        self.conductor = Conductor(trainer, self, self.settings, stamp)
+        self.conductor, self.last_report = Conductor(trainer, self, self.settings, stamp), Report()
         self._until_the_end.callback(self.conductor.close)
         if any(observer.calls_model for observer in observers):
             # A tensor that the model caches under inference mode cannot take part in a gradient.

@@ -12,6 +12,8 @@ from lightning_xai.maskers.regions import Region, region_mask
 from lightning_xai.model.devices import widest_float
 from lightning_xai.records.columns import to_numpy
 
+_LARGE = 2**19
+
 
 @dataclass(frozen=True)
 class Drift:
@@ -32,7 +34,8 @@ class Drift:
 
 def _as_maps(values: Tensor | np.ndarray) -> Tensor:
     maps = values.detach() if isinstance(values, Tensor) else torch.tensor(to_numpy(values))
-    return maps.to(widest_float(maps.device))
+    large = maps.dtype == torch.float32 and _LARGE <= math.prod(maps.shape[1:]) < 2**23  # ranks stay exact
+    return maps if large else maps.to(widest_float(maps.device))
 
 
 def _ranks(flat: Tensor, k: int) -> tuple[Tensor, Tensor]:
@@ -42,14 +45,14 @@ def _ranks(flat: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """
     # NumPy sorts several times as fast as torch does on a CPU.
     order = torch.from_numpy(flat.numpy().argsort(1)) if flat.is_cpu else flat.argsort(1)
-    ordered, count = flat.gather(1, order), flat.shape[1]
-    starts = F.pad(ordered[:, 1:] != ordered[:, :-1], (1, 0), value=True)
-    runs = starts.cumsum(1) - 1
-    sizes = torch.zeros_like(flat).scatter_add_(1, runs, torch.ones_like(flat))
-    ends = sizes.cumsum(1)
-    ranks, shares = ends - (sizes + count) / 2, ((ends - (count - k)) / sizes).clamp(0, 1)
+    starts, count = F.pad(flat.gather(1, order).diff() != 0, (1, 0), value=True), flat.shape[1]
+    runs = starts.cumsum(1).sub_(1)
+    sizes = torch.zeros_like(flat).scatter_add_(1, runs, flat.new_ones(()).expand_as(flat))
     runs = torch.empty_like(runs).scatter_(1, order, runs)
-    return ranks.gather(1, runs), shares.gather(1, runs)
+    del order  # a volume's maps are large
+    ends = sizes.cumsum(1)
+    shares = (ends - (count - k)).div_(sizes).clamp_(0, 1).gather(1, runs)
+    return ends.sub_(sizes.add_(count).div_(2)).gather(1, runs), shares
 
 
 def is_empty(maps: Tensor | np.ndarray) -> Tensor:
@@ -61,7 +64,7 @@ def is_empty(maps: Tensor | np.ndarray) -> Tensor:
 def cosine(a: Tensor, b: Tensor) -> Tensor:
     """Return the cosine along the last axis; NaN where either side is all zero."""
     a, b = (side / side.abs().amax(-1, keepdim=True) for side in (a, b))
-    return ((a * b).sum(-1) / (a.square().sum(-1) * b.square().sum(-1)).sqrt()).clamp(-1, 1)
+    return ((a * b).sum(-1) / (a.square_().sum(-1) * b.square_().sum(-1)).sqrt()).clamp(-1, 1)
 
 
 def drift(before: Tensor | np.ndarray, after: Tensor | np.ndarray, *, top: float = 0.1) -> Drift:
@@ -87,7 +90,7 @@ def drift(before: Tensor | np.ndarray, after: Tensor | np.ndarray, *, top: float
     measures = (
         1 - cosine(a, b),
         cosine(*ranks),
-        torch.minimum(*highest).sum(1) / k,
+        torch.minimum(*highest).sum(1, dtype=a.dtype) / k,
         (centre_of_mass(maps[0]) - centre_of_mass(maps[1])).norm(dim=1) / math.hypot(*maps[0].shape[1:]),
     )
     empty = is_empty(a) | is_empty(b)

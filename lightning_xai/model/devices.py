@@ -3,6 +3,7 @@
 The host waits for the device at each move, so they are few.
 """
 
+import mmap
 import time
 import warnings
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_MOST_WAITING_BYTES = 2**28
+_MOST_WAITING_BYTES, _LEAST_MAPPED_BYTES = 2**28, 2**21
 
 
 def is_on_device(value: Any) -> bool:
@@ -36,6 +37,20 @@ def fetch(*values: Any) -> list[Any]:
     return found
 
 
+def _lasting(like: Tensor) -> Tensor:
+    """Return an empty tensor on the host. A large one lies off the heap, whose gaps it would keep open."""
+    if like.nbytes < _LEAST_MAPPED_BYTES:
+        return torch.empty(like.shape, dtype=like.dtype)
+    return torch.frombuffer(mmap.mmap(-1, like.nbytes, access=mmap.ACCESS_COPY), dtype=like.dtype).view(
+        like.shape
+    )
+
+
+def lasting_copy(values: Tensor) -> Tensor:
+    """Return a copy of a tensor of the host that is to outlive its batch."""
+    return _lasting(values).copy_(values.detach())
+
+
 class Courier:
     """Brings tensors to the host along with the next ones that are needed there.
 
@@ -51,8 +66,8 @@ class Courier:
     def later(self, value: Any) -> Any:
         """Return a copy on the host. That of a device's tensor is filled in only by the next `fetch`."""
         if not is_on_device(value):
-            return value.detach().clone() if isinstance(value, Tensor) else value
-        self._waiting.append((value.detach().clone(), host := torch.empty(value.shape, dtype=value.dtype)))
+            return lasting_copy(value) if isinstance(value, Tensor) else value
+        self._waiting.append((value.detach().clone(), host := _lasting(value)))
         self._bytes += host.nbytes
         if self._bytes > _MOST_WAITING_BYTES:
             self.fetch()

@@ -14,7 +14,8 @@ CORE_COLUMNS = ("id", "label", "prediction", "confidence", "loss", "fingerprint"
 PAIRING_COLUMNS = ("id", "label", "prediction", "fingerprint")
 SAMPLES, NAMED = b"lightning_xai.samples", b"lightning_xai.named"  # keys of a ledger's metadata
 NO_PREDICTION = -1  # of a sample whose outputs are NaN
-_BATCHES_PER_CHUNK, _BATCHES_PER_MOVE = 64, 1024
+_BATCHES_PER_CHUNK, _BATCHES_PER_MOVE = 4, 1024  # small arrays that linger would split up the heap
+_ROWS_PER_CHUNK = 4096
 
 
 class LedgerBuilder:
@@ -45,7 +46,10 @@ class LedgerBuilder:
                 whole[start : (start := start + len(part))] = part
             parts = [whole]
         arrays = [part if isinstance(part, pa.Array) else _as_arrow(to_numpy(part)) for part in parts]
-        self._chunks[name] += [concatenate(arrays)] if arrays else []
+        chunks = self._chunks[name]
+        if arrays and chunks and len(chunks[-1]) < _ROWS_PER_CHUNK:
+            arrays.insert(0, chunks.pop())
+        chunks += [concatenate(arrays)] if arrays else []
         self._waiting[name] = []
 
     def build(self) -> pa.Table:

@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,16 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from lightning_xai.callbacks.explainers.filmstrips import MOST_FRAMES, MOST_ROWS, filmstrip
-from lightning_xai.callbacks.explainers.history import MEASURES, Explained, Frame, compare, mean_of_defined
+from lightning_xai.callbacks.explainers.filmstrips import MOST_FRAMES, filmstrip
+from lightning_xai.callbacks.explainers.history import (
+    MEASURES,
+    MOST_ROWS,
+    Explained,
+    Frame,
+    compare,
+    mean_of_defined,
+    most_moved,
+)
 from lightning_xai.callbacks.probing import (
     SHOWN_CARDS,
     Context,
@@ -28,7 +37,7 @@ from lightning_xai.engine.samples import Batch, Sample
 from lightning_xai.functional.drift import is_empty, region_share
 from lightning_xai.functional.explanation import Explanation, PartsExplanation
 from lightning_xai.functional.slices.partitions import by_class
-from lightning_xai.model.devices import fetch
+from lightning_xai.model.devices import fetch, lasting_copy
 from lightning_xai.model.inputs import map_shape
 from lightning_xai.records import ledger
 from lightning_xai.records.names import check_count, escape
@@ -147,9 +156,9 @@ class Explainer(Prober):
             *figures.values(),
         )
         explained = []
-        for (row, probe), values in zip(probes.items(), maps.numpy(), strict=True):
+        for (row, probe), values in zip(probes.items(), lasting_copy(maps).numpy(), strict=True):
             own = {name: float(column[row]) for name, column in zip(figures, columns, strict=True)}
-            one = Explained(values.copy(), probe.label, probe.prediction, float(scores[row]), own)
+            one = Explained(values, probe.label, probe.prediction, float(scores[row]), own)
             if isinstance(result, PartsExplanation):
                 shown = not current.has_pictures or probe.id in {
                     first.id for first in current.probes[:SHOWN_CARDS]
@@ -195,22 +204,25 @@ class Explainer(Prober):
         history = self.history(current)
         pinned = self._pinned(history)
         shown = evenly_spaced([*history, None], MOST_FRAMES)[:-1]
-        frames = self._frames(current, [*history[-1:], *filter(None, [pinned])], shown)
-        previous, moves = history and frames.get(history[-1]["location"]), None
-        if previous:
-            moves = self._add_drift(report, previous, now, "", current.device)
-        if pinned and (frame := frames.get(pinned["location"])):
-            self._add_drift(
-                report, frame, now, "_pinned", current.device, moves if frame is previous else None
-            )
-        report.tables["probes"] = self._probe_table(current, now, moves or {})
+        latest = history[-1] if history else None
+        frames: dict[str, Frame] = {}
+        moves: dict[str, dict[str, float]] = {}
+        drawn = [str(probe.id) for probe in current.probes[:MOST_ROWS]]
+        for entry in {one["location"]: one for one in (latest, pinned, *shown) if one}.values():
+            suffixes = [suffix for suffix, one in (("", latest), ("_pinned", pinned)) if one is entry]
+            if frame := self.recall(entry, partial(self._frame, current), bool(suffixes)):
+                found = self._add_drift(report, frame, now, suffixes, current.device) if suffixes else {}
+                moves = found if entry is latest else moves
+                frames[entry["location"]] = frame = frame.only([*drawn, *most_moved(moves)])  # one at a time
+        previous = latest and frames.get(latest["location"])
+        report.tables["probes"] = self._probe_table(current, now, moves)
         report.evidence |= {f"cards/{key}": probe.card for key, probe in now.probes.items() if probe.card}
         if cards := [probe.card for probe in now.probes.values() if probe.card][:SHOWN_CARDS]:
             note = "Red speaks for the class, blue against." if self.signed else "Longer matters more."
             report.figures["cards"] = Deck(f"{self.title()}, epoch {current.epoch}", note, cards)
         if current.has_pictures:
             strip = [frames[entry["location"]] for entry in shown if entry["location"] in frames]
-            self._add_filmstrips(report, current, [*strip, now], previous or None, moves or {})
+            self._add_filmstrips(report, current, [*strip, now], previous or None, moves)
 
     def _pinned(self, history: Sequence[dict[str, Any]]) -> dict[str, Any] | None:
         return next((entry for entry in history if entry["epoch"] >= self.pinned), None)
@@ -229,25 +241,14 @@ class Explainer(Prober):
         figures = {name: np.array([probe.figures[name] for probe in probes]) for name in probes[0].figures}
         return figures, np.array([probe.label for probe in probes])
 
-    def _frames(self, current: Pass, needed: Sequence[Any], optional: Sequence[Any]) -> dict[str, Frame]:
-        def read(stored: StoredPass) -> Frame:
-            same = current.has_samples_of(stored)
-            return Frame.load(stored, f"{self.name}/{current.stage}/") if same else Frame(stored.epoch, {})
-
-        entries = {entry["location"]: entry for entry in (*optional, *needed)}
-        frames = {where: self.recall(entry, read, entry in needed) for where, entry in entries.items()}
-        return {where: frame for where, frame in frames.items() if frame}
+    def _frame(self, current: Pass, stored: StoredPass) -> Frame:
+        same = current.has_samples_of(stored)
+        return Frame.load(stored, f"{self.name}/{current.stage}/") if same else Frame(stored.epoch, {})
 
     def _add_drift(
-        self,
-        report: Report,
-        before: Frame,
-        now: Frame,
-        suffix: str,
-        device: torch.device,
-        known: dict[str, dict[str, float]] | None = None,
+        self, report: Report, before: Frame, now: Frame, suffixes: list[str], device: torch.device
     ) -> dict[str, dict[str, float]]:
-        moves = compare(before, now, device) if known is None else known
+        moves = compare(before, now, device)
         if not moves:
             warnings.warn(
                 f"{self.name} has no drift: none of its probes was one in epoch {before.epoch}. "
@@ -256,7 +257,8 @@ class Explainer(Prober):
                 stacklevel=1,
             )
         for name in (*MEASURES, "flip_rate"):
-            report.scalars[name + suffix] = mean_of_defined([move[name] for move in moves.values()])
+            mean = mean_of_defined([move[name] for move in moves.values()])
+            report.scalars |= {name + suffix: mean for suffix in suffixes}
         return moves
 
     def _add_regions(
@@ -322,16 +324,13 @@ class Explainer(Prober):
         report.figures["filmstrip"] = filmstrip(
             current, f"{title} over the epochs", note, current.probes[:MOST_ROWS], frames, self.signed
         )
-        drifts = {key: move["drift"] for key, move in moves.items() if not math.isnan(move["drift"])}
-        if previous and drifts:
-            moved = sorted(
-                (p for p in current.probes if str(p.id) in drifts), key=lambda p: -drifts[str(p.id)]
-            )
+        if previous and (drifts := most_moved(moves)):
+            probes = {str(probe.id): probe for probe in current.probes}
             report.figures["moved_most"] = filmstrip(
                 current,
                 f"{title}: the probes that moved most",
                 note,
-                moved[:MOST_ROWS],
+                [probes[key] for key in drifts],
                 [previous, frames[-1]],
                 self.signed,
                 drifts,

@@ -12,7 +12,7 @@ from lightning_xai.records.report import Sheet, Thumbnail
 from lightning_xai.render.heat import overlay
 from lightning_xai.render.pictures import outlined, picture
 
-MOST_ROWS, MOST_FRAMES = 4, 5
+MOST_FRAMES = 5
 
 
 def filmstrip(

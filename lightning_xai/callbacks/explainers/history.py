@@ -1,8 +1,8 @@
 """The maps of the probes in one pass: storing them, and comparing them with another pass's."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from lightning_xai.records.report import Card
 from lightning_xai.records.run import StoredPass
 
 MEASURES = ("drift", "rank_correlation", "top_k_overlap", "centre_shift")
+MOST_ROWS = 4  # of a filmstrip
 _VALUES_AT_ONCE = 2**20
 
 
@@ -60,6 +61,11 @@ class Frame:
         }
         return Frame(stored.epoch, probes)
 
+    def only(self, keys: Sequence[str]) -> "Frame":
+        """Return some of its probes, so that the memory of the others can go."""
+        kept = {key: self.probes[key] for key in keys if key in self.probes}
+        return Frame(self.epoch, {key: replace(one, values=one.values.copy()) for key, one in kept.items()})
+
     def find(self, key: str, label: int) -> Explained | None:
         """Return a probe, unless it is absent or its id named a sample with another label."""
         probe = self.probes.get(key)
@@ -89,6 +95,12 @@ def compare(before: Frame, after: Frame, device: torch.device) -> dict[str, dict
             moves[key] = {name: float(m[row]) for name, m in zip(MEASURES, vars(moved).values(), strict=True)}
             moves[key]["flip_rate"] = float(old.prediction != new.prediction)
     return moves
+
+
+def most_moved(moves: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
+    """Return the drift of the few probes that have moved most, the largest first."""
+    drifts = [(key, move["drift"]) for key, move in moves.items() if not math.isnan(move["drift"])]
+    return dict(sorted(drifts, key=lambda item: -item[1])[:MOST_ROWS])
 
 
 def mean_of_defined(values: Sequence[float] | np.ndarray) -> float:

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lightning_xai.model.batching import joined
 from lightning_xai.model.predictor import Model, Predictor
 from lightning_xai.records.columns import to_numpy
 from lightning_xai.records.ledger import NO_PREDICTION
@@ -24,6 +25,8 @@ from lightning_xai.tasks.classification.scores import (
     logits_from_probabilities,
     unknown_column,
 )
+
+_VALUES_AT_ONCE = 2**18
 
 
 @dataclass(frozen=True)
@@ -90,7 +93,11 @@ class Classification(Task):
         self.check_labels(labels, outputs)
         predicted = self.predict(outputs) if predicted is None else _unless_nan(predicted, outputs)
         wanted = torch.stack([predicted.clamp_min(0), labels.to(outputs.device)], 1)
-        own, true = log_probabilities(outputs).gather(1, wanted).unbind(1)
+        size = max(_VALUES_AT_ONCE // outputs.shape[1], 1)
+        picked = joined(
+            lambda rows: log_probabilities(outputs[rows]).gather(1, wanted[rows]), len(wanted), size
+        )
+        own, true = picked.unbind(1)
         values = to_numpy(torch.stack([predicted.float(), own.exp().float(), 0 - true.float()]))
         return Predictions(to_numpy(labels), values[0].astype(np.int64), values[1], values[2])
 
