@@ -45,12 +45,16 @@ def _attack(data, work, function, callback, make, name, count, epsilons, sizes):
         )
         return from_report(report, callback.default_name, epsilons)
 
-    ours = {
-        "function": lambda: function(net, inputs, labels, epsilons, normalize=NORMALIZE).accuracy,
-        "callback": through_callback,
-    }
-    peer = by_batch_size(peer_accuracies(make, net, inputs, labels, epsilons), sizes)
-    race(f"{work}, {title}", "torchattacks", peer, ours, accuracies)
+    attack = peer_accuracies(make, net, inputs, labels, epsilons)
+
+    def validate_and_attack(size):
+        evaluate(net, loader(inputs, labels))
+        return attack(size)
+
+    ours = {"function": lambda: function(net, inputs, labels, epsilons, normalize=NORMALIZE).accuracy}
+    race(f"{work}, {title}", "torchattacks", by_batch_size(attack, sizes), ours, accuracies)
+    peer = by_batch_size(validate_and_attack, sizes[:1])
+    race(f"{work}, {title}", "validation and torchattacks", peer, {"callback": through_callback}, accuracies)
 
 
 def fgsm(data):

@@ -31,6 +31,7 @@ GROUPS = {
     "fixed_cost": "records",
     "defaults": "records",
     "growth": "records",
+    "memory": "memory",
 }
 NEED_DATA = ("lime_rows_and_texts", "anchors_rows", "anchors_queries")
 

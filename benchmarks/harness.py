@@ -69,10 +69,10 @@ def race(work, peer, settings, ours, agreement, rounds=2):
     tried = {setting: timed(call) for setting, call in settings.items()}
     best = min(tried, key=lambda setting: tried[setting].seconds)
     theirs = [tried[best]]
-    for _ in range(rounds - 1):
-        for through, call in ours.items():
-            mine[through].append(timed(call))
-        theirs.append(timed(settings[best]))
+    sides = [(theirs, settings[best]), *((mine[through], ours[through]) for through in reversed(ours))]
+    for turn in range(rounds - 1):  # each round in the opposite order of the one before
+        for timings, call in sides[:: -1 if turn % 2 else 1]:
+            timings.append(timed(call))
     against = min(timing.seconds for timing in theirs)
     for through, timings in mine.items():
         seconds, first = min(timing.seconds for timing in timings), timings[0]

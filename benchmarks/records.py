@@ -2,7 +2,6 @@
 
 import json
 import tempfile
-import time
 import tracemalloc
 from contextlib import redirect_stdout
 from functools import partial
@@ -32,12 +31,10 @@ KEPT_POOLS = []  # Arrow's buffers must not outlive the pool that counted them
 class Plain(L.LightningModule):
     def __init__(self, net):
         super().__init__()
-        self.net, self.in_steps = net, 0.0
+        self.net = net
 
     def validation_step(self, batch):
-        start = time.perf_counter()
         self.log("accuracy", float((self.net(batch[0]).argmax(1) == batch[1]).float().mean()))
-        self.in_steps += time.perf_counter() - start
 
 
 def validator(folder, *callbacks):
@@ -50,55 +47,42 @@ def validator(folder, *callbacks):
     return L.Trainer(callbacks=list(callbacks), logger=TensorBoardLogger(folder), **options)
 
 
-def overhead(data):
-    """The ratio is plain validation's time over ours. The time outside the steps is the steadier figure."""
-    net, _, inputs, labels = workload(data, "ResNet-18", 200)
-    batches = DataLoader(
-        Subset(TensorDataset(inputs.cpu(), labels.cpu()), [n % 200 for n in range(2000)]), 32
-    )
+def whole_runs(title, module, batches, callbacks, turns=(0, 1, 1, 0, 1, 0, 0, 1)):
+    """Print the mean time of validations without and with callbacks, in balanced order, after a warm-up."""
     with tempfile.TemporaryDirectory() as folder:
+        trainers, seconds = (validator(folder), validator(folder, *callbacks)), ([], [])
+        for trainer in trainers:
+            trainer.validate(module, batches, verbose=False)
+        for side in turns:
+            seconds[side].append(
+                timed(partial(trainers[side].validate, module, batches, verbose=False)).seconds
+            )
+    plain, ours = map(np.mean, seconds)
+    cells = title, "callback", f"{ours:.3g}", "plain validation", f"{plain:.3g}", f"{plain / ours:.2f}", ""
+    print(f"| {' | '.join(cells)} | {ours / plain - 1:+.1%} |", flush=True)
 
-        def run(*callbacks):
-            trainer = validator(folder, *callbacks)
 
-            def validate():
-                module = Plain(net)
-                return (
-                    timed(lambda: trainer.validate(module, batches, verbose=False)).seconds / module.in_steps
-                )
+def _overhead(data, count, **options):
+    net, _, inputs, labels = workload(data, "ResNet-18", 192)
+    batches = DataLoader(
+        Subset(TensorDataset(inputs.cpu(), labels.cpu()), [n % 192 for n in range(count)]), 32
+    )
+    title = f"Ledger, slices, paired errors and Grad-CAM of all, ResNet-18, {count:,} at 224 px"
+    whole_runs(
+        title,
+        Plain(net),
+        batches,
+        [xai.SliceMetrics(), xai.PairedErrors(), xai.GradCAM(samples="all")],
+        **options,
+    )
 
-            return validate
 
-        def cost(ours, theirs):
-            return f"{ours - theirs:+.1%} outside the steps"
-
-        ours = {
-            f"callback, {samples}": run(xai.SliceMetrics(), xai.PairedErrors(), xai.GradCAM(samples=samples))
-            for samples in ("probes", "all")
-        }
-        work = "Ledger, slices, paired errors and Grad-CAM, ResNet-18, 2,000 at 224 px"
-        race(work, "plain validation", {"": run()}, ours, cost)
+def overhead(data):
+    _overhead(data, 2000, turns=(0, 1, 1, 0))
 
 
 def small_sets(data):
-    """Whole validations in balanced order, after one of each that is not timed."""
-    net, _, inputs, labels = workload(data, "ResNet-18", 192)
-    batches = DataLoader(Subset(TensorDataset(inputs.cpu(), labels.cpu()), [*range(192)] * 2), 32)
-    with tempfile.TemporaryDirectory() as folder:
-        trainers = (
-            validator(folder),
-            validator(folder, xai.SliceMetrics(), xai.PairedErrors(), xai.GradCAM(samples="all")),
-        )
-        seconds = [[], []]
-        for side in (0, 1, 0, 1, 1, 0, 1, 0, 0, 1):
-            seconds[side].append(
-                timed(partial(trainers[side].validate, Plain(net), batches, verbose=False)).seconds
-            )
-    plain, ours = (np.mean(own[1:]) for own in seconds)
-    print(
-        f"\nLedger, slices, paired errors and Grad-CAM of all, ResNet-18, 384 at 224 px: {ours:.2f} s "
-        f"against {plain:.2f} s."
-    )
+    _overhead(data, 384)
 
 
 def slices(data):

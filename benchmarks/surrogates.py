@@ -12,6 +12,7 @@ from lime.lime_image import LimeImageExplainer
 from lime.lime_tabular import LimeTabularExplainer
 from lime.lime_text import LimeTextExplainer
 from scipy.spatial import distance
+from sklearn.datasets import load_breast_cancer
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
@@ -72,7 +73,19 @@ def lime_rows_and_texts(data):
     tabular = LimeTabularExplainer(
         table.background, categorical_features=list(table.categories), random_state=0
     )
+    cancer, malignant = load_breast_cancer(return_X_y=True)
+    linear = LogisticRegression().fit(cancer, malignant).predict_proba
     for work, peer, predict, inputs, own in [
+        *(
+            (
+                f"{count} of 150 rows, logistic regression",
+                LimeTabularExplainer(cancer[:150], random_state=0),
+                linear,
+                cancer[:count],
+                xai.TabularMasker(cancer[:150]),
+            )
+            for count in (1, 50)
+        ),
         ("100 Adult rows, 50x50 network", tabular, table.model.predict_proba, rows, masker),
         (
             "40 film reviews, TF-IDF",
@@ -92,29 +105,35 @@ def _lime_images(net, title, inputs, labels, size):
     segments = [parts.segments.cpu().numpy() for parts in xai.ImageMasker().split(inputs)]
 
     @torch.no_grad()
-    def on_arrays(images):
+    def on_arrays(images, half):
         batch = torch.tensor(images).permute(0, 3, 1, 2).float().contiguous()
-        return net(batch.to(DEVICE)).softmax(1).cpu().numpy()
+        with torch.autocast(DEVICE, torch.bfloat16, half):
+            return net(batch.to(DEVICE)).float().softmax(1).cpu().numpy()
 
-    def peer(seed):
+    def peer(seed, half=False):
         explain = partial(
             LimeImageExplainer(random_state=seed).explain_instance, top_labels=None, batch_size=size
         )
         return [
-            peer_weights(explain(image, on_arrays, [label], segmentation_fn=lambda _, own=own: own), label)
+            peer_weights(
+                explain(
+                    image, partial(on_arrays, half=half), [label], segmentation_fn=lambda _, own=own: own
+                ),
+                label,
+            )
             for image, label, own in zip(
                 inputs.permute(0, 2, 3, 1).cpu().numpy(), labels.tolist(), segments, strict=True
             )
         ]
 
     def callback(seed):
-        callbacks = xai.Recorder(probes=list(range(len(inputs)))), xai.LIME(num_samples=700, seed=seed)
+        callbacks = xai.Recorder(probes=list(range(len(inputs)))), xai.LIME(seed=seed)
         maps = evaluate(net, loader(inputs, labels), *callbacks).arrays["lime/val/maps"]
         return [np.bincount(own.ravel(), one.ravel()) for own, one in zip(segments, maps, strict=True)]
 
     ours = {
-        "function, 700 samples": our_weights(net, inputs, None, labels, num_samples=700),
-        "callback, 700 samples": Seeded(callback),
+        "function": our_weights(net, inputs, None, labels),
+        "callback": Seeded(callback),
     }
     race(
         f"LIME, {title}",
@@ -123,11 +142,15 @@ def _lime_images(net, title, inputs, labels, size):
         ours,
         agreement,
     )
+    if size < 64:
+        halved = {f"batch {size}, bfloat16": Seeded(partial(peer, half=True))}
+        ours = {"function": our_weights(net, inputs, None, labels)}
+        race(f"LIME, {title}", "lime on our superpixels, 1,000 samples", halved, ours, agreement)
 
 
 def lime_images(data):
     _lime_images(*workload(data, "small CNN", 16), 64)
-    _lime_images(*workload(data, "ResNet-18", 3), 4)
+    _lime_images(*workload(data, "ResNet-18", 2), 4)
 
 
 def peer_rule_holds(conditions, table, rows):
