@@ -25,7 +25,7 @@ def sign_flip_test(leads: np.ndarray) -> float:
     return float(np.clip(2 * chances.sum(), 0, 1))
 
 
-def _mean_and_error(changes: np.ndarray, groups: np.ndarray | None) -> tuple[float, float, int]:
+def mean_and_error(changes: np.ndarray, groups: np.ndarray | None) -> tuple[float, float, int]:
     """Return a mean, its standard error by the delete-one-group jackknife, and the degrees of freedom."""
     codes = np.arange(len(changes)) if groups is None else np.unique(groups, return_inverse=True)[1]
     sums, sizes, mean = np.bincount(codes, changes), np.bincount(codes), float(changes.mean())
@@ -40,7 +40,7 @@ def difference(a: np.ndarray, b: np.ndarray, groups: np.ndarray | None) -> tuple
 
     It allows for one more disagreement each way (Bonett and Price, 2012), so it never has width 0.
     """
-    mean, error, freedom = _mean_and_error(a.astype(float) - b, groups)
+    mean, error, freedom = mean_and_error(a.astype(float) - b, groups)
     radius = float(stdtrit(freedom, 0.975)) * math.sqrt(error**2 + 2 / (len(a) + 2) ** 2)
     return mean, max(mean - radius, -1.0), min(mean + radius, 1.0)
 
@@ -52,7 +52,7 @@ def drop_test(before: np.ndarray, after: np.ndarray, margin: float, groups: np.n
     score test (1998) of the margin, or with groups of a t-test. For other values it is a t-test's.
     """
     drops = before.astype(float) - after
-    mean, error, freedom = _mean_and_error(drops, groups)
+    mean, error, freedom = mean_and_error(drops, groups)
     if not mean > margin:
         return 1.0
     by_t = float(stdtr(freedom, (margin - mean) / error)) if error else 0.5 ** (freedom + 1)
