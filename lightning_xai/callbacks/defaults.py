@@ -40,7 +40,7 @@ def _lines(folder: str, last: Observation) -> Iterator[str]:
     passes = Facts(folder, {}).passes(last)
     for stage in dict.fromkeys(stored.stage for stored in passes):
         summary = summarise([stored for stored in passes if stored.stage == stage], last.missing)
-        yield printable(f"Findings on {stage}. {summary.accuracy}")
+        yield printable(f"Findings on {stage}. {summary.headline}")
         nothing = "The checks that ran have raised no alarm." if summary.missing else "Nothing stands out."
         yield from (f"  - {printable(line)}" for line in summary.alarms or [nothing])
         yield from (f"  - Did not run: {printable(line)}" for line in summary.missing)
@@ -62,7 +62,8 @@ def _lines(folder: str, last: Observation) -> Iterator[str]:
 def default_callbacks(**recorder_options: Any) -> list[Callback]:
     """Return a set that looks for shortcuts, weak slices and wrong labels, and prints what it finds.
 
-    One that cannot work on a model or its data says so once, and is left out.
+    One that cannot work on a model or its data says so once, and is left out. For a model of an
+    unsupported task all are, and it trains as it would.
 
     Args:
         **recorder_options: For the `Recorder`, such as `attributes`, `class_names` or `normalize`.
@@ -78,4 +79,6 @@ def default_callbacks(**recorder_options: Any) -> list[Callback]:
     ]
     for observer in others:
         observer.optional = True
-    return [Recorder(**{"every_n_epochs": _SPARSE, **recorder_options}), *others, Findings()]
+    recorder = Recorder(**{"every_n_epochs": _SPARSE, **recorder_options})
+    recorder.stands_aside = True
+    return [recorder, *others, Findings()]

@@ -19,12 +19,14 @@ from lightning_xai.callbacks.gate.verdicts import raise_if_broken
 from lightning_xai.callbacks.recorder import Recorder
 from lightning_xai.engine.compat import attached_trainer
 from lightning_xai.engine.reading import named_fields
+from lightning_xai.model.capture.structure import named_data
 from lightning_xai.model.compat import tree_leaves
 from lightning_xai.model.forward import call_forward
 from lightning_xai.model.isolation import private_randomness
 from lightning_xai.model.predictor import Predictor
 from lightning_xai.records.report import Report
-from lightning_xai.tasks.classification.scores import class_scores
+from lightning_xai.tasks.classification.scores import class_scores, find_scores
+from lightning_xai.tasks.maps import named_output
 
 
 class _Evaluated(LightningModule):
@@ -43,7 +45,7 @@ class _Evaluated(LightningModule):
             self._recorder.settings.forward,
             self._recorder.settings.reader,
         )
-        inputs, labels = (reader.field(batch, name) for name in ("inputs", "labels"))
+        inputs, labels = reader.field(batch, "inputs"), reader.field(batch, "labels")
         if isinstance(inputs, np.ndarray) and inputs.dtype.kind in "biuf":
             inputs = torch.as_tensor(inputs)
         if isinstance(inputs, Tensor) and (weight := Predictor(model, model).weight) is not None:
@@ -54,6 +56,13 @@ class _Evaluated(LightningModule):
             if name in self._parameter_names and value is not inputs and value is not labels
         }
         output = model(inputs, **further) if forward is None else call_forward(forward, model, inputs)
+        task = self._recorder.settings.task
+        if task == "detection" or any(name.endswith("boxes") for name, _ in named_data(output)):
+            return {}
+        if task in ("regression", "segmentation") or (
+            task is None and getattr(labels, "ndim", 1) > 1 and find_scores(output, len(labels)) is None
+        ):
+            return {"logits": named_output(output, task or "segmentation")}
         return {"logits": class_scores(output, len(labels))}
 
 
@@ -69,7 +78,8 @@ def evaluate(
     gradients, dtype, device and modes, and the random state is put back.
 
     Args:
-        model: Any module that returns logits, or a LightningModule with a `validation_step`.
+        model: Any module that returns logits, boxes or (with `Recorder(task=...)`) values, or a
+            LightningModule with a `validation_step`.
         dataloader: A loader, a list or dict of loaders, or a list of batches.
         callbacks: Ours and any others.
         **trainer_options: For the `Trainer`, such as `logger`, `precision` or `accelerator`. One device is

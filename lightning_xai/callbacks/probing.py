@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_xai.callbacks.base import Observer
+from lightning_xai.callbacks.galleries import answer, identity_lines
 from lightning_xai.engine.passes import Pass
 from lightning_xai.engine.samples import Batch, Sample, stack_inputs
 from lightning_xai.functional.perturbation.masking import default_masker
@@ -32,12 +33,14 @@ class Context:
         seed: The Recorder's.
         rehearsal: Whether this is the sanity check, in which a rough result will do.
         class_names: A name per class.
+        tolerance: How far a regressor's output may move, once that is known.
         masker: Cuts the samples into parts, if the explainer uses one on this kind of data.
     """
 
     seed: int
     rehearsal: bool
     class_names: list[str]
+    tolerance: float | None
     masker: Masker | None
 
 
@@ -95,7 +98,12 @@ class Prober(Observer):
     def context(self, inputs: Any, current: Pass) -> Context:
         """Return what explaining a batch needs of the pass."""
         masker = self.masker_for(inputs, current)
-        return Context(current.settings.seed, current.rehearsal, current.class_names, masker)
+        tolerance = (
+            ledger.tolerance(current.ledger)
+            if ledger.task(current.ledger) != ledger.CLASSIFICATION
+            else current.settings.tolerance
+        )
+        return Context(current.settings.seed, current.rehearsal, current.class_names, tolerance, masker)
 
     def measure(self, batch: Batch, current: Pass) -> Mapping[str, Any]:
         state = current.state(self.name, _Probing)
@@ -146,9 +154,10 @@ class Prober(Observer):
 def labels_and_regions(samples: list[Sample]) -> tuple[Tensor, dict[str, Tensor]]:
     """Return the labels of samples, and their masks of each region."""
     regions = {name: torch.stack([sample.regions[name] for sample in samples]) for name in samples[0].regions}
-    return torch.tensor([sample.label for sample in samples]), regions
+    own = [torch.tensor(sample.label) if sample.labels is None else sample.labels for sample in samples]
+    return torch.stack(own), regions
 
 
 def card_title(current: Pass, sample: Sample) -> str:
     """Return the line that says which sample a card is about."""
-    return f"id {sample.id} is {current.class_name(sample.label)} → {current.class_name(sample.prediction)}"
+    return f"{' '.join(identity_lines(current, sample))} → {answer(current, sample.prediction, sample.loss)}"

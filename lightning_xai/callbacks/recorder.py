@@ -1,11 +1,13 @@
 """The Recorder: how to read a batch, and the ledger of every prediction."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 from lightning.pytorch import LightningModule, Trainer
 
+from lightning_xai.callbacks import overview
 from lightning_xai.callbacks.galleries import GALLERY_SIZE, gallery
 from lightning_xai.engine.compat import put_first
 from lightning_xai.engine.hooks import HookHost
@@ -20,16 +22,19 @@ from lightning_xai.engine.stages import follow_labels
 from lightning_xai.maskers.base import Masker
 from lightning_xai.model.forward import Forward
 from lightning_xai.model.pixels import PixelSpace
-from lightning_xai.records import ledger
-from lightning_xai.records.columns import group_codes, to_numpy
-from lightning_xai.records.diagnosis import diagnose
-from lightning_xai.records.ledger import NO_PREDICTION
+from lightning_xai.records.columns import to_numpy
+from lightning_xai.records.ledger import CLASSIFICATION
 from lightning_xai.records.metadata import Metadata
 from lightning_xai.records.names import check_choice, check_count
-from lightning_xai.records.report import ALARM, Report
-from lightning_xai.records.run import StoredPass
-from lightning_xai.stats.intervals import rate
+from lightning_xai.records.report import Report
+from lightning_xai.records.results.base import Results
+from lightning_xai.records.results.tasks import RESULTS
+from lightning_xai.records.run import StoredPass, evenly_spaced
+from lightning_xai.tasks.base import TaskName
 from lightning_xai.tasks.classification.scores import Outputs
+from lightning_xai.tasks.wrapping import TASKS
+
+_MOST_STAGES, _MOST_FRAMES = 20, 5
 
 
 class Recorder(HookHost):
@@ -42,8 +47,12 @@ class Recorder(HookHost):
             the model reads it, or else the largest field that it reads.
         labels: Likewise. By default those that the step judges against, or else item 1 or a usual key such
             as `label`. Where the step judges several heads, it picks one.
-        ids: Likewise, a unique name per sample. By default its index in the dataset, or a fingerprint of its
-            content where the loader's order is not fixed.
+        task: `"classification"`, `"regression"`, `"segmentation"` or `"detection"`. By default the step shows
+            it.
+        tolerance: For the last three, the error up to which a sample counts as right: by default a quarter of
+            the labels' standard deviation, or 0.3 in its IoU or its F1.
+        ids: As `inputs`, a unique name per sample. By default its index in the dataset, or a fingerprint of
+            its content where the loader's order is not fixed.
         groups: Likewise, what samples belong together (a video, a patient). Intervals and tests respect it.
         attributes: Keys of the batch to keep, or names mapped to an index, a key or a function.
         metadata: A DataFrame, or a CSV or Parquet file, whose columns become attributes, joined by id.
@@ -53,11 +62,13 @@ class Recorder(HookHost):
             `f(inputs)`, or the name of a method or submodule.
         outputs: Whether the model returns `"logits"` or `"probabilities"`. By default this is found out.
         threshold: The probability above which a binary model says yes; for a multilabel model also one per
-            label. By default the step's, or else 0.5.
+            label. By default the step's, or else 0.5. For a detector, the score from which a box counts in
+            F1.
         ignore_index: A label to leave out, beside -100. By default that of the step's loss or metric.
         class_names: The name of each class. Labels may then be these names.
         multilabel: True if each output is a yes or no of its own, or the `class_names` to follow of such a
-            model. Each is then a binary task with its own stage, such as `val_dog`.
+            model. Each is then a binary task with its own stage, such as `val_dog`. With True, more than
+            20 labels share one stage and one table.
         normalize: The (mean, std) with which pixels became the inputs.
         bounds: The valid range of a pixel, or None.
         regions: By name: a box (top, left, height, width), a mask, or a key or function of the batch.
@@ -78,6 +89,8 @@ class Recorder(HookHost):
         inputs: Selector | None = None,
         labels: Selector | None = None,
         *,
+        task: TaskName | None = None,
+        tolerance: float | None = None,
         ids: Selector | None = None,
         groups: Selector | None = None,
         attributes: Sequence[int | str] | Mapping[str, Selector] = (),
@@ -102,6 +115,9 @@ class Recorder(HookHost):
     ) -> None:
         super().__init__(every_n_epochs, name)
         check_count("seed", seed, 0)
+        check_choice("task", task or CLASSIFICATION, TASKS)
+        if tolerance is not None and not 0 <= tolerance < np.inf:
+            raise ValueError(f"`tolerance` must be a number of at least 0, got {tolerance!r}.")
         if outputs is not None:
             check_choice("outputs", outputs, ("logits", "probabilities"))
         check_count("keep", 1 if keep is None else keep)
@@ -132,11 +148,16 @@ class Recorder(HookHost):
         )
         self.settings = Settings(
             reader=reader,
+            task=task,
+            tolerance=None if tolerance is None else float(tolerance),
+            label_stages={}
+            if multilabel is True and len(reader.multilabel) > _MOST_STAGES
+            else reader.multilabel,
             metadata=table,
             metadata_groups=table_groups,
             forward=forward,
             outputs=outputs,
-            threshold=_thresholds(threshold, len(names or ()) if multilabel else 1),
+            threshold=_thresholds(threshold, len(names or ()) if multilabel or task == "segmentation" else 1),
             ignore_index=ignore_index,
             space=PixelSpace.of(normalize, bounds),
             masker=masker,
@@ -151,10 +172,15 @@ class Recorder(HookHost):
         install_recorder(trainer, stage)
 
     def scalar_names(self, trainer: Trainer) -> list[str]:
-        return ["count", "accuracy", "loss", "nan_rate"]
+        return [
+            "count",
+            *dict.fromkeys(name for kind in possible_tasks(trainer) for name in kind.scalar_names()),
+        ]
 
     def measure(self, batch: Batch, current: Pass) -> Mapping[str, Any]:
-        if not self.is_due(current.trainer):
+        if batch.task.graded:
+            overview.offer(self.name, batch, current, self.is_due(current.trainer))
+        if batch.task.graded or not self.is_due(current.trainer):
             return {}
 
         def reservoir(name: str) -> Any:
@@ -166,23 +192,15 @@ class Recorder(HookHost):
         return {}
 
     def report(self, current: Pass) -> Report:
-        right = ledger.correct(current.ledger)
-        count, errors = len(right), int((~right).sum())
-        report = Report(
-            {
-                "count": float(count),
-                "accuracy": (count - errors) / count,
-                "loss": float(ledger.values(current.ledger, "loss").mean(dtype=float)),
-                "nan_rate": float(np.mean(ledger.values(current.ledger, "prediction") == NO_PREDICTION)),
-            }
-        )
-        accuracy, low, high = rate(right, group_codes(ledger.groups(current.ledger), count))
-        report.findings["accuracy"] = (
-            f"Accuracy is {accuracy:.1%} on {count:,} samples ({low:.1%} to {high:.1%})."
-        )
-        for name, sentence in diagnose(current.ledger, current.class_names).findings.items():
-            report.findings[f"{ALARM}{name}"] = sentence
-        if not self.is_due(current.trainer):
+        results = current.results()
+        count, errors, metric = len(results), int((~results.correct).sum()), results.headline
+        value, low, high = map(metric.text, results.overall())
+        sentence = f"{metric.heading} is {value} on {count:,} samples ({low} to {high})."
+        report = Report({"count": float(count)}, {metric.name: sentence})
+        report.include(results.describe(current.class_names))
+        if not current.classifies:
+            report.include(overview.report(self.name, current, partial(self._earlier, current)))
+        if not current.classifies or not self.is_due(current.trainer):
             return report
         for name, title, rule in (
             ("confident_errors", "Most confident errors", f"The highest confidence among {errors} errors."),
@@ -196,8 +214,15 @@ class Recorder(HookHost):
             report.include(gallery(current, current.kept(f"{self.name}/{name}"), name, title, rule))
         return report
 
+    def _earlier(self, current: Pass) -> list[tuple[int, Mapping[str, Any]]]:
+        def read(stored: StoredPass) -> Mapping[str, Any]:
+            return stored.arrays(f"{self.name}/{current.stage}/") if current.has_samples_of(stored) else {}
+
+        entries = evenly_spaced([*self.history(current), None], _MOST_FRAMES)[:-1]
+        return [(one["epoch"], arrays) for one in entries if (arrays := self.recall(one, read, needed=False))]
+
     def remember(self, stored: StoredPass) -> None:
-        if self.settings.keep is not None:
+        if self.settings.keep is not None or stored.task != CLASSIFICATION:
             super().remember(stored)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
@@ -229,6 +254,21 @@ def recorder_of(trainer: Trainer) -> Recorder | None:
     if len(recorders) > 1:
         raise ValueError("A Trainer takes one Recorder, which all callbacks share. Merge their settings.")
     return recorders[0] if recorders else None
+
+
+def possible_tasks(trainer: Trainer) -> list[type[Results]]:
+    """Return the tasks that a Trainer's passes can be of: all, until the user or a step has said."""
+    recorder = recorder_of(trainer)
+    known = recorder.conductor.tasks if recorder and recorder.conductor else set()
+    names = [recorder.settings.task] if recorder and recorder.settings.task else sorted(known) or list(TASKS)
+    if recorder and recorder.settings.reader.multilabel:
+        names = [CLASSIFICATION if recorder.settings.label_stages else "multilabel"]
+    return [RESULTS[name] for name in names]
+
+
+def headlines(trainer: Trainer) -> list[str]:
+    """Return the name of the first metric of each of those tasks."""
+    return [kind.metrics[0].name for kind in possible_tasks(trainer)]
 
 
 def install_recorder(trainer: Trainer, stage: str) -> None:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from lightning_xai.engine.passes import Pass
 from lightning_xai.engine.ranks import on_first_rank
 from lightning_xai.engine.samples import Batch
+from lightning_xai.functional.perturbation.interventions import answers
 from lightning_xai.model.batching import logits_in_batches
 from lightning_xai.model.compat import uncompiled_name
 from lightning_xai.model.forward import takes_module
@@ -21,7 +22,9 @@ from lightning_xai.model.swapping import with_module, with_weights
 from lightning_xai.records.run import Run, load_run
 from lightning_xai.tasks.base import Task, TaskModel
 from lightning_xai.tasks.classification.rules import Rule
-from lightning_xai.tasks.classification.task import Classification, classifier
+from lightning_xai.tasks.classification.task import Classification
+from lightning_xai.tasks.segmentation.task import ManyLabels, Segmentation
+from lightning_xai.tasks.wrapping import task_model
 
 ReferenceSource = str | os.PathLike[str] | nn.Module | Run
 
@@ -80,23 +83,25 @@ class Reference:
         if self._weights is None:
             self._placed = None
 
-    def predictions(self, inputs: Any, batch: Batch, current: Pass) -> Tensor:
-        """Return the reference's predictions for a batch's inputs, or for changed ones."""
+    def answers(self, inputs: Any, labels: Tensor, batch: Batch, current: Pass) -> dict[str, Any]:
+        """Return the ledger's columns of the reference, for a batch's inputs or for changed ones."""
         model = (
             self._from_checkpoint(batch.model) if self._weights else self._from_model(batch.model, current)
         )
         with model.observed():
             logits = logits_in_batches(replace(model, memo=self._memo), inputs, len(inputs))
-        if max(logits.shape[1], 2) != len(current.class_names):
+        if (classes := model.task.count_classes(logits)) and classes != len(current.class_names):
             raise ValueError(
                 f"`{self._argument}` must choose from the same {len(current.class_names)} classes, "
                 f"but gives {logits.shape[1]} scores."
             )
-        return model.task.predict(logits)
+        return {
+            name: values for name, values in answers(model.task, logits, labels).items() if name != "score"
+        }
 
     def _from_model(self, own: TaskModel, current: Pass) -> TaskModel:
         if self._placed is None:
-            self._placed, mine, theirs = self.source, own.weight, classifier(self.source).weight  # type: ignore[arg-type]
+            self._placed, mine, theirs = self.source, own.weight, task_model(self.source).weight  # type: ignore[arg-type]
             moved = (
                 mine is not None
                 and theirs is not None
@@ -108,7 +113,7 @@ class Reference:
         if type(self._placed) is type(own.module) and (forward is None or takes_module(forward)):
             return with_module(own, self._placed)
         return replace(
-            classifier(self._placed), precision=own.precision, layout=own.layout, task=_alike(own.task)
+            task_model(self._placed), precision=own.precision, layout=own.layout, task=_alike(own.task)
         )
 
     def _from_checkpoint(self, own: TaskModel) -> TaskModel:
@@ -140,7 +145,10 @@ class Reference:
 
 def _alike(task: Task) -> Task:
     """Return how to read a model of another class: at the same threshold, but by its own kind of scores."""
-    assert isinstance(task, Classification)
+    if isinstance(task, ManyLabels):
+        return replace(task, classifier=_alike(task.classifier))  # type: ignore[arg-type]
+    if not isinstance(task, Classification):
+        return replace(task, outputs=None, arranged=False) if isinstance(task, Segmentation) else task
     rule = task.rule
     cuts = (0.0,) if rule.ordinal else rule.cuts
     return Classification(rule=Rule(cuts=cuts, multilabel=rule.multilabel, column=rule.column))

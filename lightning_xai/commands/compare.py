@@ -6,9 +6,11 @@ from pathlib import Path
 import pyarrow as pa
 
 from lightning_xai.records.comparing import Comparison
+from lightning_xai.records.evidence import as_json
 from lightning_xai.records.names import say
 from lightning_xai.records.pairing import CELLS
 from lightning_xai.records.report import Table
+from lightning_xai.records.results.tasks import RESULTS
 from lightning_xai.records.run import load_run
 from lightning_xai.render.markdown import to_markdown, to_text
 
@@ -22,7 +24,7 @@ def main(run_a: str, run_b: str, format: str | None, output: Path | None, stage:
     a = first.of_run(first.last().run).last(stage)
     both = Comparison.of(a, second.of_run(second.last().run).last(a.stage))
     slices, conditions = both.by_slice(), both.conditions()
-    cells = dict(zip(CELLS, both.overall.counts, strict=True)) | {"p_value": both.overall.p_value}
+    cells = dict(zip(CELLS, both.overall.table.counts, strict=True)) | {"p_value": both.overall.p_value}
     if format == "html":
         from lightning_xai.commands.report import run_name
         from lightning_xai.dashboard.report import html_report
@@ -33,14 +35,16 @@ def main(run_a: str, run_b: str, format: str | None, output: Path | None, stage:
     elif format == "json":
         sides = {"a": {"run": run_a, "epoch": a.epoch}, "b": {"run": run_b, "epoch": both.b.epoch}}
         text = json.dumps(
-            {**sides, "stage": a.stage, "paired": cells, "slices": slices, "conditions": conditions}, indent=1
+            as_json({**sides, "stage": a.stage, "paired": cells, "slices": slices, "conditions": conditions}),
+            indent=1,
         )
     else:
+        kind = RESULTS[a.task]
         about = f"Stage {a.stage}. A is {run_a}, epoch {a.epoch}. B is {run_b}, epoch {both.b.epoch}."
         parts = {
             about: [cells],
-            "By slice. P-values are exact, and not corrected for the number of slices.": slices,
-            "Accuracy under each condition, and A less B with its 95% interval.": conditions,
+            f"By slice. P-values are from {kind.test}, and not corrected for the number of slices.": slices,
+            f"{kind.metrics[0].heading} by condition, and A less B with its 95% interval.": conditions,
         }
         write = to_markdown if format == "markdown" else to_text
         text = "\n".join(

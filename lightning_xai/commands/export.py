@@ -2,13 +2,17 @@
 
 import codecs
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
 from lightning_xai.records import ledger
 from lightning_xai.records.names import file_name, say
+from lightning_xai.records.results.detection import MATCHES
+from lightning_xai.records.results.tasks import RESULTS
 from lightning_xai.records.run import load_run
 
 _FORMULA = r"^(\s*[=+\-@\x{ff1d}\x{ff0b}\x{ff0d}\x{ff20}]|[\t\r\n'])"
@@ -37,14 +41,30 @@ def _write(table: pa.Table, path: Path) -> None:
         csv.write_csv(pa.table(columns, _inert(pa.array(names, pa.string())).to_pylist()), file)
 
 
+def _split(rows: pa.Table) -> dict[str, pa.Table]:
+    """Return the ledger, and a table with a row per entry for each group of its lists, such as the boxes."""
+    listed = [name for name in rows.column_names if pa.types.is_list(rows[name].type)]
+    groups: dict[str, dict[str, Any]] = {}
+    for name in listed:
+        (group, _, own), (values, row) = name.rpartition("/"), ledger.entries(rows, name)
+        groups.setdefault(group, {"id": rows["id"].take(row)})[own] = values
+    if "boxes" in groups:
+        groups["boxes"]["match"] = pa.array(MATCHES).take(groups["boxes"]["match"])
+    return {"ledger": rows.drop_columns(listed)} | {
+        file_name(f"ledger/{name}"): pa.table(own) for name, own in groups.items()
+    }
+
+
 def main(run: str, output: Path, stage: str | None, epoch: int | None) -> None:
     """Write a file for the ledger, one for the scalars, and one per table."""
     stored = load_run(run).last(stage, epoch)
-    rows, names = stored.ledger(), pa.array([*stored.class_names, None], pa.string())
-    for place, column in ((2, "label"), (4, "prediction")):
-        rows = rows.add_column(place, f"{column}_name", names.take(ledger.values(rows, column) % len(names)))
+    rows, kind = stored.ledger(), RESULTS[stored.task]
+    for place, column in ((2, "label"), (4, "prediction")) if pa.types.is_integer(rows["label"].type) else ():
+        codes, index = np.unique(ledger.values(rows, column), return_inverse=True)
+        names = [None if code < 0 else kind.label_name(code, stored.class_names) for code in codes]
+        rows = rows.add_column(place, f"{column}_name", pa.array(names, pa.string()).take(index))
     tables = {
-        "ledger": rows,
+        **_split(rows),
         "scalars": pa.table({"name": list(stored.scalars), "value": list(stored.scalars.values())}),
     }
     tables |= {file_name(name): stored.table(name) for name in stored.tables}

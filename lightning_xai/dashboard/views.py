@@ -14,6 +14,7 @@ from lightning_xai.records.columns import as_texts, positions_in
 from lightning_xai.records.comparing import Comparison, slice_columns
 from lightning_xai.records.evidence import as_json, decode_picture
 from lightning_xai.records.pairing import CELLS
+from lightning_xai.records.results.tasks import RESULTS
 from lightning_xai.records.run import StoredPass
 from lightning_xai.records.verdicts import load_verdict
 from lightning_xai.render.heat import overlay
@@ -56,8 +57,12 @@ class Views:
     def summary(self, run: str, number: int) -> dict[str, Any]:
         """Return a pass's callbacks, findings, sheets, curves and the captions of its tables."""
         stored = self._library.stored(run, number)
+        metric = RESULTS[stored.task].metrics[0]
         sheets = {name: one for name, one in stored.evidence().items() if "words" not in one}
         return {
+            "task": stored.task,
+            "headline": {"name": metric.name, "title": metric.heading, "share": metric.scale == "share"},
+            "test": RESULTS[stored.task].test,
             "callbacks": stored.callbacks,
             "findings": stored.findings,
             "faults": stored.faults,
@@ -121,7 +126,7 @@ class Views:
             self._library.stored(run, number), self._library.stored(other_run, other_number)
         )
         return {
-            "cells": dict(zip(CELLS, both.overall.counts, strict=True)),
+            "cells": dict(zip(CELLS, both.overall.table.counts, strict=True)),
             "slices": both.by_slice(),
             "conditions": both.conditions(),
         }
@@ -134,7 +139,7 @@ class Views:
             self._library.stored(run, number), self._library.stored(other_run, other_number)
         )
         return _page(
-            [both.a, both.b], [both.rows, both.others], both.overall.cells == CELLS.index(cell), page
+            [both.a, both.b], [both.rows, both.others], both.overall.table.cells == CELLS.index(cell), page
         )
 
     def probes(self, run: str, number: int, callback: str) -> dict[str, Any]:
@@ -144,10 +149,21 @@ class Views:
         arrays, evidence, previews = stored.arrays(prefix), stored.evidence(), stored.previews()
         table = stored.table(prefix + ("rules" if "conditions" in arrays else "probes")).to_pylist()
         drifts, probes = {row["id"]: row.get("drift") for row in table}, []
+        losses, tolerance = dict[str, float](), None
+        if stored.task != ledger.CLASSIFICATION:
+            rows = self._ledger(stored)
+            places = positions_in(pa.array(arrays["ids"]), ledger.column(rows, "id"))
+            losses, tolerance = (
+                dict(zip(arrays["ids"].tolist(), ledger.values(rows, "loss")[places], strict=True)),
+                ledger.tolerance(rows),
+            )
         pictures = dict(zip(*previews.select(["id", "picture"]).to_pydict().values(), strict=True))
         for row, key in enumerate(arrays["ids"].tolist()):
             probe = {"id": key, "drift": drifts[key], "card": evidence.get(f"{prefix}cards/{key}")}
-            probe |= {name: _class_name(stored, arrays[f"{name}s"][row]) for name in ("label", "prediction")}
+            own = {name: arrays[f"{name}s"][row] for name in ("label", "prediction")}
+            loss = losses.get(key, 0.0)
+            right = own["label"] == own["prediction"] if tolerance is None else loss <= tolerance
+            probe |= {"label": _label(stored, own), **_answer(stored, own | {"loss": loss, "correct": right})}
             if "maps" in arrays and (picture := pictures.get(key)):
                 values = arrays["maps"][row][tuple(map(slice, arrays["shapes"][row]))]
                 probe["empty"] = not (values.any() and np.isfinite(values).all())
@@ -162,38 +178,43 @@ class Views:
         }
 
 
-def _class_name(stored: StoredPass, index: int) -> str:
-    return stored.class_names[index] if index >= 0 else "NaN"
+def _label(stored: StoredPass, row: dict[str, Any]) -> str:
+    kind = RESULTS[stored.task]
+    return f"{'has' if kind.own_score else 'is'} {kind.label_name(row['label'], stored.class_names)}"
+
+
+def _answer(stored: StoredPass, row: dict[str, Any]) -> dict[str, Any]:
+    classifies = stored.task == ledger.CLASSIFICATION
+    return {
+        "prediction": RESULTS[stored.task].caption(row["prediction"], row["loss"], stored.class_names),
+        "confidence": row.get("confidence") if classifies else None,
+        "right": bool(row["prediction"] == row["label"] if classifies else row["correct"]),
+    }
 
 
 def _page(passes: list[StoredPass], ledgers: list[pa.Table], chosen: np.ndarray, page: int) -> dict[str, Any]:
-    """Return some of the chosen samples: those with a preview first, and then by confidence."""
-    rows, previews = np.flatnonzero(chosen), pa.concat_tables(stored.previews() for stored in passes)
+    """Return some of the chosen samples: those with a preview first, and then by confidence or error."""
+    rows, own_previews = np.flatnonzero(chosen), passes[0].previews()
+    previews = pa.concat_tables([own_previews, *(stored.previews() for stored in passes[1:])])
     ids = ledger.column(ledgers[0], "id").take(rows).cast(pa.string())
     places = positions_in(ids, ledger.column(previews, "id"))
-    keys = pa.table(
-        {"bare": places < 0, "confidence": ledger.column(ledgers[0], "confidence").take(rows), "row": rows}
-    )
-    order = [("bare", "ascending"), ("confidence", "descending"), ("row", "ascending")]
+    severity = ledger.column(ledgers[0], "confidence" if passes[0].task == ledger.CLASSIFICATION else "loss")
+    keys = pa.table({"bare": places < 0, "severity": severity.take(rows), "row": rows})
+    order = [("bare", "ascending"), ("severity", "descending"), ("row", "ascending")]
     samples = []
     for index in (
         pc.select_k_unstable(keys, (page + 1) * PAGE, order)[page * PAGE :].to_pylist() if len(rows) else ()
     ):
         own = [table.slice(rows[index], 1).to_pylist()[0] for table in ledgers]
-        predicted = [
-            {
-                "prediction": _class_name(p, row["prediction"]),
-                "confidence": row["confidence"],
-                "right": row["prediction"] == row["label"],
-            }
-            for p, row in zip(passes, own, strict=True)
-        ]
+        predicted = list(map(_answer, passes, own))
         preview = previews.slice(places[index], 1).to_pylist()[0] if places[index] >= 0 else {}
+        if (marked := preview.pop("marked", None)) and places[index] < len(own_previews):
+            preview["picture"] = marked
         samples.append(
             {
                 **preview,
                 "id": ids[index].as_py(),
-                "label": _class_name(passes[0], own[0]["label"]),
+                "label": _label(passes[0], own[0]),
                 "predictions": predicted,
             }
         )

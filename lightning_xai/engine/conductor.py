@@ -18,10 +18,12 @@ from lightning_xai.engine.publisher import Closing, Publisher
 from lightning_xai.engine.ranks import is_sharded, on_first_rank
 from lightning_xai.engine.recording import Recording
 from lightning_xai.engine.retention import relocate
+from lightning_xai.engine.samples import Batch
 from lightning_xai.engine.settings import Settings
 from lightning_xai.engine.stages import Stage, find_stages
 from lightning_xai.engine.stamp import Stamp, new_name
-from lightning_xai.engine.steps import Step, StepReader
+from lightning_xai.engine.step import Step
+from lightning_xai.engine.steps import StepReader
 from lightning_xai.model.isolation import private_randomness
 from lightning_xai.records.ledger import CORE_COLUMNS, with_columns
 from lightning_xai.records.report import Report
@@ -29,6 +31,7 @@ from lightning_xai.records.run import PREVIEWS
 from lightning_xai.render.writers import Pages
 from lightning_xai.tasks.base import TaskModel
 from lightning_xai.tasks.classification.hints import NothingJudged
+from lightning_xai.tasks.segmentation.task import ManyLabels
 
 
 class Conductor:
@@ -60,7 +63,15 @@ class Conductor:
     @property
     def able(self) -> list[BaseObserver]:
         """The observers that have not been left out."""
-        return [one for one in self._observers if one.name not in self._policy.left_out]
+        left_out = self._policy.left_out
+        return [
+            one for one in self._observers if one.name not in left_out and self._recorder.name not in left_out
+        ]
+
+    @property
+    def tasks(self) -> set[str]:
+        """The tasks that the steps have shown so far."""
+        return set(self._steps.tasks.values())
 
     @property
     def missing(self) -> dict[str, str]:
@@ -99,7 +110,7 @@ class Conductor:
                 stage,
                 self._name(stage),
             )
-            for stage in (find_stages(kind, loaders, self._settings.reader.multilabel) if self.due else ())
+            for stage in (find_stages(kind, loaders, self._settings.label_stages) if self.due else ())
         ]
         with private_randomness():
             for recording in self._recordings:
@@ -152,25 +163,33 @@ class Conductor:
             if step is None:
                 return
             for recording in recordings:
+                task = (
+                    ManyLabels.name
+                    if step.has_many_labels and recording.stage.column is None
+                    else step.task.name
+                )
                 for observer in self._working(recording):
-                    if observer.calls_model and model is None:
-                        with self._policy.turn(observer, recording.turns):
-                            model = step.model()
+                    with self._policy.turn(observer, recording.turns):
+                        observer.check_task(task)
+                        model = model or (step.model() if observer.calls_model else None)
             for recording in recordings:
                 self._record(recording, step, model)
 
     def _record(self, recording: Recording, step: Step, model: TaskModel | None) -> None:
+        batches: list[Batch] = []
         with self._recorders_turn([recording]):
-            if (batch := recording.record(step, model, self._steps.courier)) is None:
-                return
-            current = recording.current
-            if any(observer.uses_probes for observer in self.due):
-                self._settings.probes.offer(batch, current.reservoirs, self._settings.seed, current.rehearsal)
-            if not current.rehearsal:
-                self._previews[current.stage].offer(batch, current, recording.stage.index)
-        for observer in self._working(recording):
-            with self._policy.turn(observer, recording.turns):
-                recording.add_columns(observer.name, observer.measure(batch, current))
+            batches, current = recording.record(step, model, self._steps.courier), recording.current
+            for batch in batches:
+                if any(observer.uses_probes for observer in self.due):
+                    self._settings.probes.offer(
+                        batch, current.reservoirs, self._settings.seed, current.rehearsal
+                    )
+                if not current.rehearsal:
+                    self._previews[current.stage].offer(batch, current, recording.stage.index, len(batches))
+        for batch in batches:
+            for observer in self._working(recording):
+                with self._policy.turn(observer, recording.turns):
+                    recording.add_columns(observer.name, observer.measure(batch, current))
 
     def finish(self, module: LightningModule) -> None:
         """Gather, report, store and log, while the model still has the weights that were validated."""
@@ -182,6 +201,7 @@ class Conductor:
         for recording in recordings:
             recording.current.release()
             if fault := recording.turns.faults.get(self._recorder.name):
+                self._policy.note({self._recorder.name: fault})
                 self._faults |= {f"{one.name}/{recording.stage.name}": fault for one in self.due}
         self._steps.end_pass()
         if not self._trainer.sanity_checking:

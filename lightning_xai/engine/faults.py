@@ -12,6 +12,7 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_xai.engine.observer import BaseObserver
 from lightning_xai.records.ledger import SampleMismatch
+from lightning_xai.tasks.following import UnsupportedTask
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,10 @@ class FaultPolicy:
             with turns.timed(observer):
                 yield
         except Exception as error:
-            if observer.optional and (observer.name not in self._proven or isinstance(error, SampleMismatch)):
+            aside = isinstance(error, UnsupportedTask) and getattr(observer, "stands_aside", False)
+            if aside or (
+                observer.optional and (observer.name not in self._proven or isinstance(error, SampleMismatch))
+            ):
                 turns.faults[observer.name] = Fault(str(error), lasting=True)
                 return
             if not _is_training(self._trainer):

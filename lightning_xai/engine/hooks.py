@@ -19,10 +19,12 @@ class HookHost(BaseObserver):
 
     Attributes:
         conductor: That of the Trainer's call that is running.
+        stands_aside: Whether to let a model of an unsupported task train, and not to raise.
         last_report: The results of the last validation or test.
     """
 
     settings: Settings
+    stands_aside = False
 
     def __init__(self, every_n_epochs: int, name: str | None) -> None:
         super().__init__(every_n_epochs, name)
@@ -42,6 +44,8 @@ class HookHost(BaseObserver):
             raise ValueError(f"Two callbacks are named {name!r}, and would log over each other. Set `name=`.")
         for observer in observers:
             observer.check(trainer)
+            if self.settings.task is not None and not observer.optional:
+                observer.check_task(self.settings.task)
         callers = [type(one).__name__ for one in observers if one.calls_model and not one.optional]
         callers += ["Recorder(forward=...)"] * (self.settings.forward is not None)
         if callers and is_sharded(trainer):

@@ -69,12 +69,15 @@ class Order:
             return size
         return min(self._batches.batch_size, len(self._batches.sampler) - self._items)
 
-    def ids(self, positions: np.ndarray, inputs: Any, labels: Tensor) -> pa.Array:
+    def ids(self, positions: np.ndarray, inputs: Any, labels: np.ndarray) -> pa.Array:
         """Return the ids of samples that are not padding."""
         if self._counted or (self._apart and self._indices is not None):
             return pa.array(positions)
         if self._indices is None:
-            keys = scramble(scramble(_fingerprints(inputs, positions)) + to_numpy(labels).astype(np.uint64))
+            keys = scramble(
+                scramble(_fingerprints(inputs, positions))
+                + (labels.view(np.uint64) if labels.dtype == float else labels.astype(np.uint64))
+            )
             return pa.array([f"{key:016x}" for key in keys.tolist()])
         if positions.max() >= len(self._indices):
             raise ValueError("The batches hold more samples than the dataset has. Pass Recorder(ids=...).")

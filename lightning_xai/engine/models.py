@@ -15,10 +15,8 @@ from lightning_xai.model.forward import Forward, call_forward
 from lightning_xai.model.inputs import Layout, kind_of, take
 from lightning_xai.model.predictor import Predictor
 from lightning_xai.tasks.base import Task, TaskModel
-from lightning_xai.tasks.classification.heads import Head
 from lightning_xai.tasks.classification.hints import FORWARD
 from lightning_xai.tasks.classification.scores import class_scores
-from lightning_xai.tasks.classification.tracks import as_matrix
 
 _REMEMBERED_ROUTES = 16
 
@@ -54,9 +52,12 @@ def _direct_route(root: nn.Module, inputs: Any) -> Tensor:
 
 @dataclass(frozen=True)
 class Course:
-    """How a step has come from its inputs to a head's scores.
+    """How a step has come from its inputs to its scores.
 
     Attributes:
+        value: Those scores in the trace.
+        arrange: Gives their tensor a row per sample.
+        count: How many rows that has.
         start: The inputs in the trace, or None if the scores are not computed from them in torch.
         extras: The other fields on the way that have a row per sample.
         shared: Those that have not.
@@ -64,7 +65,9 @@ class Course:
         size: How many rows the batch has.
     """
 
-    head: Head
+    value: Value
+    arrange: Callable[[Any], Tensor]
+    count: int
     start: Value | None
     extras: Sequence[Value]
     shared: Sequence[Value]
@@ -73,13 +76,20 @@ class Course:
 
     @staticmethod
     def of(
-        trace: Trace, head: Head, inputs: Value | None, label_fields: frozenset[Value], size: int
+        trace: Trace,
+        scores: Value,
+        arrange: Callable[[Any], Tensor],
+        count: int,
+        decisions: Sequence[float],
+        inputs: Value | None,
+        label_fields: frozenset[Value],
+        size: int,
     ) -> "Course":
-        """Read it off a trace."""
-        scores, key = head.scores.value, inputs and inputs.key
+        """Read it off a trace. `decisions` are the places in it at which the step has decided on them."""
+        key = inputs and inputs.key
         start = next((value for value in scores.ancestors() if value.key == key), None)
         made = -1 if scores.node is None else scores.node.order
-        decided = max([made, *(one.order for one in head.decisions[:1])])
+        decided = max([made, *decisions[:1]])
         # A branch can choose among scores that are there already. A number must come before them to be in
         # them.
         exits = [
@@ -97,7 +107,16 @@ class Course:
         reached = {value for end in ends for value in end.ancestors(lambda value: value is start)}
         fields = [value for value in trace.fields if value in reached and value is not start]
         extras = [value for value in fields if value.shape[:1] == (size,)]
-        return Course(head, start, extras, [value for value in fields if value not in extras], exits, size)
+        return Course(
+            scores,
+            arrange,
+            count,
+            start,
+            extras,
+            [value for value in fields if value not in extras],
+            exits,
+            size,
+        )
 
     @property
     def key(self) -> int:
@@ -105,7 +124,7 @@ class Course:
         exits = [(node.operands[0].key, repr(node.result)) for node in self.exits]
         return hash(
             (
-                self.head.scores.value.key,
+                self.value.key,
                 self.start and self.start.key,
                 *exits,
                 *(id(one.content) for one in self.shared),
@@ -115,12 +134,12 @@ class Course:
     def replay(self, root: nn.Module) -> Replay:
         """Return the route along it."""
         assert self.start is not None
-        scores, arguments = self.head.scores, [self.start, *self.extras]
+        arguments = [self.start, *self.extras]
         return Replay(
-            Path(scores.value, arguments, root, self.exits),
+            Path(self.value, arguments, root, self.exits),
             [value.device for value in arguments],
-            partial(as_matrix, width=scores.width, transposed=scores.transposed),
-            scores.count,
+            self.arrange,
+            self.count,
         )
 
 
@@ -141,9 +160,13 @@ class StepModels:
         along = course if self._forward is None and course is not None and course.start is not None else None
         extras = tuple(take(value.content, rows) for value in along.extras) if along else ()
         base, key = replace(self.base, extras=extras, layout=layout), along.key if along else 0
+        return self.checked(key, partial(self._route, along, base, inputs, scores), base, task)
+
+    def checked(self, key: int, find: Callable[[], Route], base: Predictor, task: Task) -> TaskModel:
+        """Return the function along a route. `find` checks it once, and raises a clause that says why not."""
         if key not in self._routes:
             try:
-                route = self._route(along, base, inputs, scores)
+                route = find()
             except ValueError as error:
                 raise _refusal(error) from error
             self._routes = dict([*self._routes.items(), (key, route)][-_REMEMBERED_ROUTES:])

@@ -88,6 +88,7 @@ class BaseObserver(XAICallback):
 
     Attributes:
         kind: What the readers of a stored run take it for. A subclass inherits it.
+        tasks: The tasks for which it has a meaning, or None for all.
         signed: Whether its maps speak for and against a class.
         changes_inputs: Whether its results are about changes to the inputs, and so about no other input.
         calls_model: Whether it needs `Batch.model` or `Pass.share`.
@@ -96,6 +97,7 @@ class BaseObserver(XAICallback):
     """
 
     kind = ""
+    tasks: tuple[str, ...] | None = None
     signed = False
     changes_inputs = False
     calls_model = False
@@ -104,6 +106,14 @@ class BaseObserver(XAICallback):
 
     def check(self, trainer: Trainer) -> None:
         """Raise for any mistake that shows before the first batch. Runs once per fit, validate or test."""
+
+    def check_task(self, task: str) -> None:
+        """Raise if it has no meaning for a task."""
+        if self.tasks is not None and task not in self.tasks:
+            hint = " List the labels to follow, as Recorder(multilabel=[...])." * (task == "multilabel")
+            raise ValueError(
+                f"{type(self).__name__} is for {' and '.join(self.tasks)}, and this is {task}.{hint}"
+            )
 
     def wanted_attributes(self) -> Iterable[str]:
         """Return the attributes that it needs, which are read from the batch even if nobody listed them."""

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
+import numpy as np
 import pyarrow as pa
 import torch
 from lightning.pytorch import Trainer
@@ -16,7 +17,10 @@ from lightning_xai.engine.samples import Reservoir, Sample, Use, stack_inputs
 from lightning_xai.engine.settings import Settings
 from lightning_xai.model.batching import choose_batch_size, chunks
 from lightning_xai.model.pixels import PixelSpace
-from lightning_xai.records.ledger import NO_PREDICTION, PAIRING_COLUMNS, share_samples
+from lightning_xai.records.columns import positions_in
+from lightning_xai.records.ledger import CLASSIFICATION, PAIRING_COLUMNS, column, share_samples
+from lightning_xai.records.results.base import Results
+from lightning_xai.records.results.tasks import RESULTS, results_of
 from lightning_xai.records.run import StoredPass
 from lightning_xai.tasks.base import TaskModel
 
@@ -36,6 +40,7 @@ class Pass:
         stage: `val` or `test`, with the loader's name or index where there are several.
         epoch: The Trainer's epoch.
         rehearsal: Whether this is the sanity check, of which nothing is logged or kept.
+        task: The name of the task, once a batch has been seen.
         class_names: A name per class, once a batch has been seen.
         has_pictures: Whether the samples can be drawn, which texts and rows of a table cannot.
         other_inputs: The fields that the model reads beside the inputs, which no callback changes.
@@ -50,6 +55,7 @@ class Pass:
     stage: str
     epoch: int
     rehearsal: bool
+    task: str = CLASSIFICATION
     class_names: list[str] = field(default_factory=list)
     has_pictures: bool = False
     other_inputs: tuple[str, ...] = ()
@@ -73,9 +79,23 @@ class Pass:
         """The samples to explain; in a rehearsal, just enough to find a mistake."""
         return self.kept("probes")[: 2 if self.rehearsal else None]
 
-    def class_name(self, index: int) -> str:
-        """Return the name of a label or a prediction."""
-        return "NaN" if index == NO_PREDICTION else self.class_names[index]
+    @property
+    def classifies(self) -> bool:
+        """Whether each sample is simply right or wrong."""
+        return self.task == CLASSIFICATION
+
+    @property
+    def kind(self) -> type[Results]:
+        """Has the task's metrics and words."""
+        return RESULTS[self.task]
+
+    def results(self, prefix: str = "") -> Results:
+        """Return the ledger's predictions, or those whose columns begin with `prefix`."""
+        return results_of(self.ledger, prefix)
+
+    def class_name(self, index: float) -> str:
+        """Return a label or a prediction in words."""
+        return self.kind.label_name(index, self.class_names)
 
     def state(self, owner: str, kind: type[T]) -> T:
         """Return what a callback carries from one phase of this pass to the next: at first, `kind()`."""
@@ -91,6 +111,11 @@ class Pass:
     def kept(self, name: str) -> list[Sample]:
         """Return a reservoir's samples, from all ranks."""
         return self.reservoirs[name].samples if name in self.reservoirs else []
+
+    def places(self, samples: Sequence[Sample]) -> np.ndarray:
+        """Return the ledger's row of each sample."""
+        ids = column(self.ledger, "id")
+        return positions_in(pa.array([sample.id for sample in samples], ids.type), ids)
 
     def _share_size(self, sample: Any) -> int:
         usual = _SHARE_SIZE if self.has_pictures else _ROWS_SHARE_SIZE
@@ -115,7 +140,9 @@ class Pass:
                 one = samples[index]
                 # Further arguments can tie samples to their batch and its order, as sorted lengths do.
                 batch = one.place[0] if one.extras else None
-                alike.setdefault((one.model, getattr(one.inputs, "shape", ()), batch), []).append(index)
+                alike.setdefault(
+                    (one.model, *(getattr(own, "shape", ()) for own in (one.inputs, one.labels)), batch), []
+                ).append(index)
             results: dict[int, T] = {}
             size = self._share_size(samples[mine[0]].inputs if mine else None)
             with progress(self.trainer, title, len(mine)) as advance, ExitStack() as observing:

@@ -1,5 +1,6 @@
 """Which of a batch's fields are a step's inputs and labels: as the user says, or else as the step shows."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_xai.engine.reading import IGNORED_LABEL, BatchReader, Columns
+from lightning_xai.engine.reading import BatchReader, Columns
 from lightning_xai.model.capture.graph import Trace, Value
 from lightning_xai.model.capture.rows import batch_rows
 from lightning_xai.records.columns import check_length, to_numpy
-from lightning_xai.tasks.classification.heads import Head
+from lightning_xai.tasks.base import IGNORED_LABEL
 
 
 @dataclass(frozen=True)
@@ -56,10 +57,10 @@ class BatchCopy:
 
 
 def inputs_of(
-    head: Head | None, picked: Picked, given: bool, label_fields: frozenset[Value], size: int
+    scores: Value | None, picked: Picked, given: bool, label_fields: frozenset[Value], size: int
 ) -> Picked:
     """Return the user's choice, or the usual inputs if the model reads them, or the largest it reads."""
-    read = head.scores.value.fields - label_fields if head else frozenset()
+    read = scores.fields - label_fields if scores else frozenset()
     is_list = isinstance(picked.content, list) and len(picked.content) == size
     if is_list and isinstance(picked.content[0], Tensor):  # images of several sizes, or several inputs
         is_list = not all(one.shape[:1] == (size,) for one in picked.content)
@@ -70,6 +71,17 @@ def inputs_of(
         sorted(per_sample or read, key=lambda one: one.name), key=lambda one: (one.floating, one.count)
     )
     return Picked(largest.content, largest)
+
+
+def other_inputs(
+    extras: Sequence[Value], label_fields: frozenset[Value], reader: BatchReader
+) -> tuple[str, ...]:
+    """Return the names of the further fields that a model reads, but for those that only name the samples."""
+    return tuple(
+        one.name
+        for one in extras
+        if one not in label_fields and one.name not in (str(reader.ids), str(reader.groups))
+    )
 
 
 def per_sample(inputs: Any, size: int) -> Any:
@@ -109,8 +121,7 @@ def labels_of(
         if origin is None and any(len(one.sides) > 1 and one.shape[0] != count for one in value.fields):
             raise ValueError(
                 f"The step judges {count} labels of a batch of {next(iter(value.fields)).shape[0]}: a class "
-                "for each pixel or token, and not for each sample. Segmentation and tagging are not "
-                "supported."
+                "for each pixel or token, and not for each sample. Pass Recorder(task='segmentation')."
             )
         size = picked.count or count if origin is None else origin[1]
         rows = origin[0].numpy() if origin is not None else np.arange(count) if size == count else None

@@ -8,17 +8,21 @@ import pyarrow as pa
 
 from lightning_xai.engine.passes import Pass
 from lightning_xai.engine.ranks import collect
-from lightning_xai.engine.samples import Batch
+from lightning_xai.engine.samples import Batch, Sample
 from lightning_xai.maskers.text.masker import TextMasker
 from lightning_xai.records.evidence import encode_picture
 from lightning_xai.records.run import PREVIEWS
-from lightning_xai.render.pictures import picture, reduced
+from lightning_xai.render.marks import MARKED_SIDE
+from lightning_xai.render.pictures import SIDE, picture, reduced
 
 _LONGEST_TEXT = 1000
 
 
 class Previews:
-    """Those of one stage, within one call of the Trainer. Each sample's is made once."""
+    """Those of one stage, within one call of the Trainer.
+
+    Each sample's is made once, and its marks in each pass.
+    """
 
     def __init__(self, per_pass: int) -> None:
         self._per_pass = per_pass
@@ -26,34 +30,40 @@ class Previews:
         self._new: dict[str, Any] = {}
         self._allowance = 0.0
 
-    def offer(self, batch: Batch, current: Pass, loader: int) -> None:
-        """Take a batch's share of the errors, seeded."""
+    def offer(self, batch: Batch, current: Pass, loader: int, parts: int) -> None:
+        """Take the share of the errors that is due to one of a batch's `parts`: seeded, or the worst."""
         counts = (
             current.trainer.num_test_batches if current.trainer.testing else current.trainer.num_val_batches
         )
         batches = float(counts[loader] if isinstance(counts, list) else counts)
         share = self._per_pass / current.trainer.world_size
-        self._allowance += share / (batches if math.isfinite(batches) else 16)
+        self._allowance += share / parts / (batches if math.isfinite(batches) else 16)
         wrong = np.flatnonzero(batch.wrong)
-        for row in wrong[np.argsort(batch.draws[wrong])]:
+        for row in wrong[np.argsort((batch.draws if batch.severity is None else batch.severity)[wrong])]:
             if len(self._new) >= min(self._allowance, share):
                 break
-            if (key := str(batch.ids[row].as_py())) not in self._made and _is_shown(
-                batch.inputs[row], current
-            ):
-                self._new[key] = batch.kept_inputs(row, to_show=True)
+            key, marked = (
+                str(batch.ids[row].as_py()),
+                current.has_pictures and batch.task.has_places(batch.labels),
+            )
+            if (key not in self._made or marked) and _is_shown(batch.inputs[row], current):
+                self._new[key] = batch.sample(row, None, to_show=True)
 
     def collect(self, current: Pass) -> pa.Table:
         """Return all ranks' new previews on rank 0, with those of the probes. All ranks must call it."""
         probes = current.probes if current.trainer.is_global_zero else ()
-        new = self._new | {str(one.id): one.inputs for one in probes if _is_shown(one.inputs, current)}
+        new = self._new | {str(one.id): one for one in probes if _is_shown(one.inputs, current)}
         self._new, self._allowance = {}, 0.0
+        made = set() if current.has_pictures and any(one.marks for one in new.values()) else self._made
         shares = collect(
             current.trainer,
-            lambda: {key: _preview(new[key], current) for key in new if key not in self._made},
+            lambda: {key: _preview(new[key], current) for key in new if key not in made},
         )
         rows = {
-            key: {"id": key, **row} for own in shares for key, row in own.items() if key not in self._made
+            key: {"id": key, **row}
+            for own in shares
+            for key, row in own.items()
+            if key not in self._made or "marked" in row
         }
         self._made.update(new, rows)
         return pa.Table.from_pylist(list(rows.values()), PREVIEWS)
@@ -68,9 +78,12 @@ def _is_shown(inputs: Any, current: Pass) -> bool:
     )
 
 
-def _preview(inputs: Any, current: Pass) -> dict[str, Any]:
+def _preview(sample: Sample, current: Pass) -> dict[str, Any]:
+    inputs = sample.inputs
     if current.has_pictures:
-        return {"picture": encode_picture(picture(reduced(inputs), current.space))}
+        plain = picture(reduced(inputs), current.space, side=MARKED_SIDE if sample.marks else SIDE)
+        marked = {"marked": encode_picture(sample.marks.errors(plain))} if sample.marks else {}
+        return {"picture": encode_picture(plain), **marked}
     masker: Any = current.settings.masker
     text = inputs if isinstance(inputs, str) else masker.tokenizer.decode(inputs, skip_special_tokens=True)
     return {"text": text[:_LONGEST_TEXT]}

@@ -117,6 +117,7 @@ class Publisher:
                 weights=self._stamp.weights,
                 faults=dict(faults),
                 aside=self._closing is not None and self._closing.aside,
+                task=current.task,
             )
             write_pass(stored, report.ledgers[current.stage], report, previews)
             self._written.append((stored, pages))

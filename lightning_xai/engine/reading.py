@@ -19,7 +19,6 @@ from lightning_xai.records.names import suggest
 from lightning_xai.tasks.classification.labels import as_classes
 
 Selector = int | str | Callable[[Any], Any]
-IGNORED_LABEL = -100
 _USUAL_KEYS = {
     "inputs": (
         "image",

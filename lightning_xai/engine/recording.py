@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -13,16 +14,15 @@ from lightning_xai.engine.faults import Fault, Turns
 from lightning_xai.engine.identity import Order, number_twins
 from lightning_xai.engine.passes import Pass
 from lightning_xai.engine.ranks import collect, on_first_rank
-from lightning_xai.engine.reading import IGNORED_LABEL
-from lightning_xai.engine.samples import Batch, Reservoir
+from lightning_xai.engine.samples import Batch, Reservoir, stack_inputs
 from lightning_xai.engine.stages import Stage
-from lightning_xai.engine.steps import Step
+from lightning_xai.engine.step import Step
 from lightning_xai.model.devices import Courier
 from lightning_xai.model.fingerprints import sample_fingerprints
 from lightning_xai.records.columns import id_keys, repeated, scramble
-from lightning_xai.records.ledger import NAMED, SAMPLES, LedgerBuilder, column, stack
+from lightning_xai.records.ledger import NAMED, SAMPLES, TASK_COLUMNS, LedgerBuilder, column, stack
+from lightning_xai.records.results.tasks import with_task
 from lightning_xai.tasks.base import TaskModel
-from lightning_xai.tasks.classification.task import count_classes
 
 _POSITION = "/position"
 _MOST_MODELS = 64
@@ -36,6 +36,7 @@ class _Share:
     measured: dict[str, pa.Table]
     reservoirs: dict[str, Reservoir]
     faults: dict[str, Fault]
+    task: str
     class_names: list[str]
     has_pictures: bool
     other_inputs: tuple[str, ...]
@@ -64,38 +65,54 @@ class Recording:
         self._rows = LedgerBuilder()
         self._measured: dict[str, LedgerBuilder] = defaultdict(LedgerBuilder)
 
-    def record(self, step: Step, model: TaskModel | None, courier: Courier) -> Batch | None:
-        """Add a batch's rows, and return its real samples if it has any."""
-        names = self._class_names(step.logits)
+    def record(self, step: Step, model: TaskModel | None, courier: Courier) -> list[Batch]:
+        """Add a batch's rows, and return its real samples.
+
+        For a model, images of one size are a batch each.
+        """
+        names = self._class_names(step)
+        step = step.for_all_labels() if self.stage.column is None else step.for_label(self.stage.column)
         self.current = replace(
             self.current,
+            task=step.task.name,
             class_names=names,
             has_pictures=step.reading.has_pictures,
             other_inputs=step.other_inputs,
         )
         self.judged |= step.judged
-        if self.stage.column is not None:
-            step = step.for_label(self.stage.column)
-        self._batches += 1
         positions, real = self._order.advance(step.rows, step.size)
-        real &= step.reading.labels.numpy() != IGNORED_LABEL
-        if not real.any():
-            return None
-        if not real.all():
-            rows = np.flatnonzero(real)
-            step, positions, model = step.select(rows), positions[rows], model and model.rows(rows)
+        rows, inputs = np.flatnonzero(real & step.labelled), step.reading.inputs
+        if not len(rows):
+            return []
+        if model is None or not isinstance(inputs, list) or not isinstance(inputs[0], Tensor):
+            if len(rows) < len(real):
+                step, positions, model = step.select(rows), positions[rows], model and model.rows(rows)
+            return [self._add(step, positions, model, courier)]
+        batches = []
+        for alike in (np.array(list(own)) for _, own in groupby(rows, lambda row: inputs[row].shape)):
+            part = step.select(alike)
+            part = replace(part, reading=replace(part.reading, inputs=stack_inputs(part.reading.inputs)))
+            batches.append(self._add(part, positions[alike], model.rows(alike), courier))
+        return batches
+
+    def _add(self, step: Step, positions: np.ndarray, model: TaskModel | None, courier: Courier) -> Batch:
+        self._batches += 1
         reading, settings, key = step.reading, self.current.settings, hash((step.key, step.task))
         if model is not None:
             model = replace(model, task=step.task)
             self._keep(key, model)
+        results = step.results or step.task.columns(step.logits, reading.labels, step.predicted)
         ids = (
-            self._order.ids(positions, reading.inputs, reading.labels) if reading.ids is None else reading.ids
+            self._order.ids(positions, reading.inputs, results.label) if reading.ids is None else reading.ids
         )
-        results = step.task.columns(step.logits, reading.labels, step.predicted)
         if settings.metadata:
             reading = reading.joined(settings.metadata.lookup(ids), settings.metadata_groups)
+        for name in reading.attributes.keys() & set(TASK_COLUMNS if step.task.graded else ()):
+            raise ValueError(
+                f"An attribute must not be called {name!r}, as a column of the ledger is. Rename it."
+            )
         groups = {} if reading.groups is None else {"group": reading.groups}
-        known = {"id": ids, **vars(results), "fingerprint": sample_fingerprints(reading.inputs)}
+        known = {"id": ids, **results.columns(), "fingerprint": sample_fingerprints(reading.inputs)}
         self._rows.append({**known, **groups, **reading.attributes, _POSITION: positions})
         return Batch(
             reading.inputs,
@@ -111,6 +128,8 @@ class Recording:
             step.size,
             (self.current.trainer.global_rank, key, self._batches),
             courier,
+            step.task,
+            step.predicted,
         )
 
     def _keep(self, key: int, model: TaskModel) -> None:
@@ -127,15 +146,19 @@ class Recording:
         if columns:
             self._measured[owner].append({f"{owner}/{name}": values for name, values in columns.items()})
 
-    def _class_names(self, logits: Tensor) -> list[str]:
+    def _class_names(self, step: Step) -> list[str]:
         given, column = self.current.settings.reader.class_names, self.stage.column
-        count = count_classes(logits) if column is None else logits.shape[1]
-        if given is not None and len(given) != count:
+        count = (
+            step.task.count_classes(step.logits)
+            if column is None or step.task.graded
+            else step.logits.shape[1]
+        )
+        if given is not None and count and len(given) != count:
             raise ValueError(f"`class_names` must name the model's {count} classes, got {len(given)} names.")
         if given is not None and column is not None:
             return [f"not {given[column]}", given[column]]
         known = self.current.class_names  # episodes can differ in their number of classes
-        return known if len(known) >= count else list(given or map(str, range(count)))
+        return known if len(known) >= max(count, 1) else list(given or map(str, range(count)))
 
     def _share(self) -> _Share:
         current, rows, measured = self.current, self._rows, self._measured
@@ -145,6 +168,7 @@ class Recording:
             {owner: builder.build() for owner, builder in measured.items()},
             {name: reservoir.bare() for name, reservoir in current.reservoirs.items()},
             self.turns.faults,
+            current.task,
             current.class_names,
             current.has_pictures,
             current.other_inputs,
@@ -161,6 +185,7 @@ class Recording:
         self.judged = whole.judged
         self.current = replace(
             current,
+            task=whole.task,
             class_names=whole.class_names,
             has_pictures=whole.has_pictures,
             other_inputs=whole.other_inputs,
@@ -212,9 +237,10 @@ class Recording:
         counted = (
             pa.types.is_integer(ids.type) and np.ptp(np.asarray(ids)) < len(ids) and np.min(ids) in (0, 1)
         )
-        return ledger.replace_schema_metadata(
+        ledger = ledger.replace_schema_metadata(
             {SAMPLES: self._loader_name, NAMED: "yes" * (given and not counted)}
         )
+        return with_task(ledger, shares[0].task, self.current.settings.tolerance)
 
 
 def _with_samples(winners: dict[str, Reservoir], current: Pass) -> dict[str, Reservoir]:

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from lightning_xai.model.devices import Courier
 from lightning_xai.records.columns import scramble
+from lightning_xai.records.ledger import strata
+from lightning_xai.render.marks import Marks
 from lightning_xai.render.pictures import reduced
-from lightning_xai.tasks.base import TaskModel
-from lightning_xai.tasks.classification.task import Predictions
+from lightning_xai.tasks.base import Predictions, Task, TaskModel
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,8 @@ class Sample:
     """One sample, on the CPU.
 
     Attributes:
+        labels: Its mask, boxes or values, where `label` does not say it all.
+        marks: These and their prediction, ready to be drawn, where they have places.
         extras: Its rows of the model's further arguments.
         notes: Whatever the callback that kept it wanted with it.
         rank: The rank that recorded it.
@@ -29,10 +32,13 @@ class Sample:
     """
 
     id: Any
-    label: int
-    prediction: int
+    label: Any
+    prediction: Any
     confidence: float
+    loss: float
     inputs: Any
+    labels: Tensor | None
+    marks: Marks | None
     regions: dict[str, Tensor]
     extras: tuple[Any, ...]
     notes: Any
@@ -47,10 +53,10 @@ class Batch:
 
     Attributes:
         inputs: As the batch held them before the step. Callbacks must not change them.
-        labels: Class indices, on the CPU.
+        labels: Class indices on the CPU, or another task's labels on the device.
         ids: The samples' ids.
         draws: A seeded random 64-bit number per sample that depends on its id alone.
-        logits: What validation computed, on the host.
+        logits: What validation computed; a classifier's are on the host.
         results: The ledger's columns.
         attributes: A column per attribute.
         regions: A mask per sample for each named region.
@@ -59,6 +65,8 @@ class Batch:
         size: How many that had.
         origin: The rank, the key of `verified` among its `Pass.models`, and the number of the batch.
         courier: Copies what is kept of it to the host, where it is by the end of the pass.
+        task: What the logits and the labels mean.
+        predicted: The predictions of a task other than classification.
     """
 
     inputs: Any
@@ -74,7 +82,9 @@ class Batch:
     size: int
     origin: tuple[int, int, int]
     courier: Courier
-    _copies: dict[tuple[int, bool], Any] = field(default_factory=dict, repr=False)
+    task: Task
+    predicted: Tensor | None
+    _copies: dict[tuple[int, Any], Any] = field(default_factory=dict, repr=False)
 
     @property
     def model(self) -> TaskModel:
@@ -84,8 +94,29 @@ class Batch:
 
     @property
     def wrong(self) -> np.ndarray:
-        """Which predictions are wrong."""
-        return np.asarray(self.results.prediction != self.results.label)
+        """Which predictions are wrong, or for the other tasks not flawless."""
+        results = self.results
+        return np.asarray(results.loss != 0 if self.task.graded else results.prediction != results.label)
+
+    @property
+    def severity(self) -> np.ndarray | None:
+        """The priority that puts the worst samples first, where errors have degrees."""
+        return -self.results.loss if self.task.graded else None
+
+    def marks(self, labels: Tensor, predicted: Tensor, inputs: Any) -> Marks | None:
+        """Return one sample's labels and predictions as they are drawn, where they have places."""
+        size = tuple(getattr(inputs, "shape", ())[1:])
+        true, guessed = (self.task.annotation(one, size) for one in (labels, predicted))
+        return (
+            None
+            if true is None
+            else Marks(
+                self.task.name,
+                self.courier.later(true),
+                self.courier.later(guessed),
+                getattr(self.task, "each", False),
+            )
+        )
 
     def kept_inputs(self, row: int, to_show: bool) -> Any:
         """Return the copy of a sample's inputs that all callbacks share; `to_show`, a reduced one."""
@@ -97,6 +128,11 @@ class Batch:
             self._copies[key] = self.courier.later(small)
         return self._copies[key]
 
+    def _marks_of(self, row: int) -> Marks | None:
+        if self.task.graded and self.predicted is not None and (row, "marks") not in self._copies:
+            self._copies[row, "marks"] = self.marks(self.labels[row], self.predicted[row], self.inputs[row])
+        return self._copies.get((row, "marks"))
+
     def sample(self, row: int, notes: Any, to_show: bool) -> Sample:
         """Copy one sample, so that the batch's memory can go."""
         regions, extras = (
@@ -105,10 +141,13 @@ class Batch:
         results, (rank, model, number) = self.results, self.origin
         return Sample(
             self.ids[row].as_py(),
-            int(results.label[row]),
-            int(results.prediction[row]),
+            results.label[row].item(),
+            results.prediction[row].item(),
             float(results.confidence[row]),
+            float(results.loss[row]),
             self.kept_inputs(row, to_show),
+            self.courier.later(self.labels[row]) if self.task.graded and not to_show else None,
+            self._marks_of(row),
             {name: self.courier.later(mask[row]) for name, mask in regions.items()},
             tuple(self.courier.later(extra[row]) for extra in extras),
             notes,
@@ -165,7 +204,10 @@ class Reservoir:
             near = (first < self._cut[0]) | ((first == self._cut[0]) & (batch.draws[rows] < self._cut[1]))
             rows, first = rows[near], first[near]
         ranks = zip(
-            first.tolist(), batch.draws[rows].tolist(), batch.results.label[rows].tolist(), strict=True
+            first.tolist(),
+            batch.draws[rows].tolist(),
+            strata(batch.results.label[rows]).tolist(),
+            strict=True,
         )
         offered = dict(zip(ranks, rows.tolist(), strict=True))
         if len(self._kept) + len(offered) > self.size:
@@ -179,7 +221,7 @@ class Reservoir:
     def bare(self) -> "Reservoir":
         """Return it without what is large, for the ranks to agree on the winners."""
         kept = {
-            rank: replace(one, inputs=None, regions={}, extras=(), notes=None)
+            rank: replace(one, inputs=None, labels=None, marks=None, regions={}, extras=(), notes=None)
             for rank, one in self._kept.items()
         }
         return replace(self, _kept=kept)

@@ -1,5 +1,6 @@
 """The Recorder's arguments, checked and frozen, as all callbacks of a Trainer read them."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from lightning_xai.engine.probes import Probes
@@ -17,11 +18,15 @@ class Settings:
 
     Attributes:
         reader: Knows the fields of a batch.
+        label_stages: The column of each label of a multilabel model that has a stage of its own.
         metadata_groups: The column of `metadata` that holds the groups, if one does.
         space: How inputs relate to pixels.
     """
 
     reader: BatchReader
+    task: str | None
+    tolerance: float | None
+    label_stages: Mapping[str, int]
     metadata: Metadata | None
     metadata_groups: str | None
     forward: Forward | None

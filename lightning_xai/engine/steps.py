@@ -1,7 +1,6 @@
 """From one validation step to its samples, their predictions, and the function that gave them."""
 
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -9,76 +8,37 @@ from typing import Any
 import numpy as np
 import torch
 from lightning.pytorch import Trainer
-from torch import Tensor
 
 from lightning_xai.engine.compat import step_compiler
 from lightning_xai.engine.models import Course, StepModels
-from lightning_xai.engine.picking import BatchCopy, Picked, inputs_of, labels_of, per_sample, without_ignored
+from lightning_xai.engine.other_tasks import OtherTasks, clues_of
+from lightning_xai.engine.picking import (
+    BatchCopy,
+    Picked,
+    inputs_of,
+    labels_of,
+    other_inputs,
+    per_sample,
+    without_ignored,
+)
 from lightning_xai.engine.predictions import PredictionFinder
 from lightning_xai.engine.ranks import is_sharded
-from lightning_xai.engine.reading import IGNORED_LABEL, Reading
+from lightning_xai.engine.reading import Reading
 from lightning_xai.engine.settings import Settings
+from lightning_xai.engine.step import Step
 from lightning_xai.model.capture.graph import Trace
 from lightning_xai.model.capture.tracer import Tracer
 from lightning_xai.model.devices import Courier
 from lightning_xai.model.inputs import Layout
-from lightning_xai.tasks.base import TaskModel
+from lightning_xai.records.ledger import CLASSIFICATION
+from lightning_xai.tasks.base import IGNORED_LABEL
 from lightning_xai.tasks.classification.following import (
     ignored_index,
     judged_rows,
 )
 from lightning_xai.tasks.classification.scores import Outputs
-from lightning_xai.tasks.classification.task import Classification
-
-
-@dataclass(frozen=True)
-class Step:
-    """The samples that a step has judged.
-
-    Attributes:
-        reading: What the batch held of them.
-        logits: What the model made of them, on the host.
-        task: How these become predictions.
-        predicted: The step's own predictions, where it made any.
-        rows: Where the samples stand in the batch.
-        size: How many rows that has.
-        judged: Whether the step has done anything with the scores that shows them to be predictions.
-        other_inputs: The names of the fields that the model reads beside the inputs.
-        key: Equal for steps that compute the same function.
-        model: Returns that function, checked against `logits`, or raises to say why there is none.
-    """
-
-    reading: Reading
-    logits: Tensor
-    task: Classification
-    predicted: Tensor | None
-    rows: np.ndarray
-    size: int
-    judged: bool
-    other_inputs: tuple[str, ...]
-    key: int
-    model: Callable[[], TaskModel]
-
-    def select(self, rows: np.ndarray) -> "Step":
-        """Return some of the samples."""
-        predicted = None if self.predicted is None else self.predicted[rows]
-        return replace(
-            self,
-            reading=self.reading.select(rows),
-            logits=self.logits[rows],
-            predicted=predicted,
-            rows=self.rows[rows],
-        )
-
-    def for_label(self, column: int) -> "Step":
-        """Return one label of a multilabel model, as a binary task."""
-        return replace(
-            self,
-            reading=replace(self.reading, labels=self.reading.labels[:, column]),
-            logits=self.logits[:, column, None],
-            task=replace(self.task, rule=self.task.rule.for_label(column)),
-            predicted=None if self.predicted is None else self.predicted[:, column],
-        )
+from lightning_xai.tasks.classification.tracks import as_matrix
+from lightning_xai.tasks.recognition import check_self_supervised, task_of
 
 
 @dataclass(frozen=True)
@@ -96,6 +56,7 @@ class StepReader:
 
     Attributes:
         root: The user's module.
+        tasks: The task of each loader, once one of its steps has shown it.
         courier: Moves all that is needed of a batch to the host at once.
     """
 
@@ -103,6 +64,7 @@ class StepReader:
         self.root = getattr(trainer.lightning_module, "evaluated_model", trainer.lightning_module)
         self._trainer, self._settings = trainer, settings
         self._outputs: dict[int, dict[str, Outputs]] = defaultdict(dict)  # by loader
+        self.tasks: dict[int, str] = {}
         self._following: _Following | None = None
         self._trace, self.courier = Trace(), Courier()
         self._before: BatchCopy | None = None
@@ -124,7 +86,7 @@ class StepReader:
         tracer = self._following.tracer
         reader = self._settings.reader
         columns = None if batch is None else reader.columns(batch, self.courier)
-        self._trace = tracer.start(batch)
+        self._trace = tracer.start(batch, self.tasks.get(loader, self._settings.task) != CLASSIFICATION)
         if columns is not None:
             # The selectors are followed too, which shows where the step computes the same.
             fields = [reader.usual_field(batch, name) for name in ("inputs", "labels")]
@@ -157,6 +119,20 @@ class StepReader:
                 Picked.of(settings.reader.usual_field(batch, name), trace) for name in ("inputs", "labels")
             )
             before = BatchCopy(batch, settings.reader.columns(batch, self.courier), *fields)
+        if (task := self.tasks.get(following.loader, settings.task)) != CLASSIFICATION:
+            clues = clues_of(trace, before, output, self.root, settings)
+            if (task := self.tasks.setdefault(following.loader, task or task_of(clues))) != CLASSIFICATION:
+                return OtherTasks(clues, before, settings, following.models, self.courier).step(task)
+            try:
+                return self._classified(following, trace, before, output)
+            except ValueError:
+                check_self_supervised(clues)
+                raise
+        self.tasks[following.loader] = CLASSIFICATION
+        return self._classified(following, trace, before, output)
+
+    def _classified(self, following: _Following, trace: Trace, before: BatchCopy, output: Any) -> Step:
+        settings, batch = self._settings, before.batch
         found = following.finder.find(trace, before, output)
         self.courier.wait_for(found.scores)
         scores, predicted, judged, given = self.courier.fetch(
@@ -169,7 +145,11 @@ class StepReader:
         ignored = ignored_index(head) if head and settings.ignore_index is None else settings.ignore_index
         classes = without_ignored(labels.classes, ignored, found.signed)
         inputs = inputs_of(
-            head, before.inputs, settings.reader.inputs is not None, labels.fields, labels.size
+            head.scores.value if head else None,
+            before.inputs,
+            settings.reader.inputs is not None,
+            labels.fields,
+            labels.size,
         )
         placed = labels.rows is not None
         rows, size = (labels.rows, labels.size) if labels.rows is not None else (np.arange(count), count)
@@ -179,8 +159,20 @@ class StepReader:
         reading = Reading.of(
             layout.standard(samples), classes, before.columns.read(), None if whole else rows
         )
-        course = Course.of(trace, head, inputs.value, labels.fields, labels.size) if head else None
-        others = [value for value in course.extras if value not in labels.fields] if course else []
+        course = None
+        if head is not None:
+            arrange = partial(as_matrix, width=head.scores.width, transposed=head.scores.transposed)
+            orders = [one.order for one in head.decisions]
+            course = Course.of(
+                trace,
+                head.scores.value,
+                arrange,
+                head.scores.count,
+                orders,
+                inputs.value,
+                labels.fields,
+                labels.size,
+            )
         step = Step(
             reading,
             found.task.logits(scores),
@@ -189,7 +181,7 @@ class StepReader:
             rows,
             size,
             judged=head is None or bool(head.judgements or head.rivals),
-            other_inputs=tuple(value.name for value in others if not self._is_column(value.name)),
+            other_inputs=other_inputs(course.extras if course else (), labels.fields, settings.reader),
             key=course.key if course else 0,
             model=partial(
                 following.models.model,
@@ -206,7 +198,3 @@ class StepReader:
         left_out = torch.ones(count, dtype=torch.bool).index_fill(0, chosen, False)
         classes = classes.masked_fill(left_out.view(-1, *[1] * (classes.ndim - 1)), IGNORED_LABEL)
         return replace(step, reading=replace(reading, labels=classes))
-
-    def _is_column(self, name: str) -> bool:
-        """Tell whether a field only names the samples, though a module that takes the whole batch gets it."""
-        return name in (str(self._settings.reader.ids), str(self._settings.reader.groups))

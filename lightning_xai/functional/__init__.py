@@ -26,7 +26,7 @@ from lightning_xai.functional.slices.metrics import slice_metrics, worst_slice
 from lightning_xai.records.judge import Limits, judge
 from lightning_xai.records.pairing import PairedTable, paired_errors
 from lightning_xai.records.suspects import suspect_labels
-from lightning_xai.tasks.classification.task import Predictions
+from lightning_xai.tasks.base import Predictions
 
 __all__ = [
     "Anchor",

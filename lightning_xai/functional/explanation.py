@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,10 +15,10 @@ from lightning_xai.records.columns import to_numpy
 from lightning_xai.records.report import Card
 from lightning_xai.render.html import to_html
 from lightning_xai.render.parts import class_bars, strongest, weights_card
-from lightning_xai.tasks.base import TaskModel
+from lightning_xai.tasks.base import Task, TaskModel
 
 _MOST_CARDS = 20
-Classes = int | list[int] | Tensor | np.ndarray
+Classes = int | Sequence[Any] | Tensor | np.ndarray  # or a task's other labels and targets
 
 
 @dataclass(frozen=True)
@@ -26,8 +27,8 @@ class Explanation:
 
     Attributes:
         values: The maps, (N, height, width) for images.
-        target: The class that each map explains, (N,).
-        logits: The model's logits for the inputs, (N, classes) or (N, 1).
+        target: What each map explains: for a classifier its class, (N,).
+        logits: The model's outputs for the inputs: for a classifier (N, classes) or (N, 1).
     """
 
     values: Tensor
@@ -43,11 +44,13 @@ class PartsExplanation(Explanation):
         weights: (N, parts), padded with zeros where a sample has fewer parts than another.
         parts: Each sample's parts, with their `names`, and for an image its `segments`.
         class_names: For showing the result.
+        task: Likewise.
     """
 
     weights: Tensor
     parts: list[Parts] = field(repr=False)
     class_names: Sequence[str] | None = field(repr=False)
+    task: Task = field(repr=False)
 
     def top(self, row: int = 0, count: int = 10) -> list[tuple[str, float]]:
         """Return one sample's strongest parts by name, with their weights to four decimals."""
@@ -56,14 +59,21 @@ class PartsExplanation(Explanation):
 
     def card(self, row: int, title: str, space: PixelSpace | None = None) -> Card:
         """Return what is shown of one sample."""
-        parts, errors, target = self.parts[row], self._errors(row), int(self.target[row])
-        whose = f"class {target}" if self.class_names is None else self.class_names[target]
+        parts, errors, target = self.parts[row], self._errors(row), self.task.target_class(self.target[row])
+        whose = (
+            self.class_names[target]
+            if self.class_names and 0 <= target < len(self.class_names)
+            else f"class {target}"
+        )
+        if self.task.graded:
+            score = float(self.task.score(self.logits[row, None], self.target[row, None], "probability"))
+            whose = f"{'the output' if self.task.name == 'regression' else whose} ({score:.4g})"
         return weights_card(
             ", ".join([f"{title}: weights for {whose}", *self._remarks(row)]),
             parts,
             to_numpy(self.weights[row, : len(parts)]),
             None if errors is None else to_numpy(errors),
-            class_bars(self.logits[row], self.class_names),
+            [] if self.task.graded else class_bars(self.logits[row], self.class_names),
             space,
         )
 
@@ -82,12 +92,15 @@ def explain_in_batches(
     inputs: Tensor,
     target: Classes | None,
     batch_size: int | None,
-    explain: Callable[[TaskModel, Tensor, Tensor | None], list[Tensor]],
+    explain: Callable[..., list[Tensor]],
+    also: Sequence[Classes] = (),
 ) -> list[Tensor]:
-    """Call `explain(model, inputs, target)` batch by batch, and join each of the tensors that it returns."""
-    classes = None if target is None else model.task.labels(target, len(inputs), "target")
+    """Call `explain(model, inputs, target, *also)` batch by batch, and join the tensors that it returns."""
+    targets = [None if one is None else model.task.targets(one, len(inputs)) for one in (target, *also)]
     parts = in_batches(
-        lambda rows: explain(model.rows(rows), inputs[rows], None if classes is None else classes[rows]),
+        lambda rows: explain(
+            model.rows(rows), inputs[rows], *(one if one is None else one[rows] for one in targets)
+        ),
         len(inputs),
         choose_batch_size(inputs, batch_size),
     )

@@ -23,7 +23,8 @@ from lightning_xai.model.predictor import Model
 from lightning_xai.model.speedups.tuning import tuned
 from lightning_xai.model.swapping import with_shuffled_weights
 from lightning_xai.records.names import check_choice
-from lightning_xai.tasks.classification.task import classifier
+from lightning_xai.tasks.base import TaskName
+from lightning_xai.tasks.wrapping import task_model
 
 Method = Callable[..., Explanation]
 Methods = Sequence[str] | Mapping[str, Method]
@@ -80,6 +81,7 @@ def map_quality(
     mask: Region | None = None,
     baseline: Fill = "mean",
     seed: int = 0,
+    task: TaskName = "classification",
     batch_size: int | None = None,
 ) -> dict[str, Quality]:
     """Check the maps of several methods. The best by the sum of its mean gains comes first.
@@ -96,9 +98,10 @@ def map_quality(
         mask: Where the object is: a box, a mask, or a mask per image.
         baseline: What a deleted cell becomes, as in `occlusion`.
         seed: Draws the random orders and shuffles the weights.
+        task: As in `saliency`.
         batch_size: As in `saliency`.
     """
-    named, wrapped = name_methods(methods), classifier(model)
+    named, wrapped = name_methods(methods), task_model(model, task)
     with wrapped.observed():
         wrapped, batch = wrapped.accept(inputs)
         if batch.ndim != 4 or wrapped.module is None or not named:

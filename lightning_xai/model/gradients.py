@@ -80,7 +80,8 @@ def differentiate(
         every_source: Whether one tensor that is cut off is enough for the second run, or all must be.
 
     Returns:
-        A gradient per tensor; None where the scores do not depend on it.
+        A gradient per tensor; None where the scores do not depend on it. For scores with several
+        columns, the gradients of each column follow one another along the first axis.
     """
     try:
         return _differentiate(forward, every_source)
@@ -102,10 +103,17 @@ def _differentiate(
             gradients = [None] * len(sources)
             if scores.requires_grad and sources:
                 with any_kernel():
-                    gradients = torch.autograd.grad(scores.sum(), sources, allow_unused=True)
+                    gradients = _gradients(scores, sources)
         if (all if every_source else any)(gradient is not None for gradient in gradients):
             break
     return gradients
+
+
+def _gradients(scores: Tensor, sources: Sequence[Tensor]) -> Sequence[Tensor | None]:
+    if scores.ndim < 2:
+        return torch.autograd.grad(scores.sum(), sources, allow_unused=True)
+    each = [torch.autograd.grad(one, sources, retain_graph=True, allow_unused=True) for one in scores.sum(0)]
+    return [None if own[0] is None else torch.cat(own) for own in zip(*each, strict=True)]
 
 
 def _scaled(model: Predictor, logits: Tensor, objective: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
@@ -114,7 +122,7 @@ def _scaled(model: Predictor, logits: Tensor, objective: Callable[[Tensor], Tens
         return objective(logits), logits.new_ones(len(logits))
     with torch.enable_grad():
         (slopes,) = torch.autograd.grad(objective(leaf := logits.detach().requires_grad_()).sum(), leaf)
-    factors = (_LOSS_SCALE / slopes.abs().amax(1).clamp_min(1e-30)).log2().floor().exp2()
+    factors = (_LOSS_SCALE / slopes.abs().flatten(1).amax(1).clamp_min(1e-30)).log2().floor().exp2()
     return objective(logits) * factors, factors
 
 

@@ -1,5 +1,6 @@
 """Finding a model's feature maps, and reading their activations and gradients."""
 
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from lightning_xai.records.names import suggest
 
 Layer = str | nn.Module
 _LIKELY_SITES = 2
+_WEIGHTED = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d, nn.Linear)
 
 
 def _named_layers(model: Predictor) -> dict[str, nn.Module]:
@@ -62,7 +64,11 @@ def _find_sites(model: Predictor, inputs: Tensor, layer: Layer | Sequence[Layer]
             "Use saliency or occlusion, or pass the part of the model that takes the image as it is."
         )
     if layer is None:
-        return [_last_feature_map(model, inputs, sites)]
+        return [
+            _end_of_the_encoder(sites)
+            if survey.has_positions and sites
+            else _last_feature_map(model, inputs, sites)
+        ]
     wanted = [layer] if isinstance(layer, str | nn.Module) else list(layer)
     if not wanted:
         raise ValueError("`layer` must name at least one layer, or be None to find one.")
@@ -89,16 +95,32 @@ def _is_live(model: Predictor, inputs: Tensor, site: Site) -> bool:
 
 
 def _any_score(outputs: Tensor) -> Tensor:
-    return outputs.amax(1)  # not the first, which a step may have masked
+    return outputs.flatten(1).amax(1)  # not the first, which a step may have masked
+
+
+def _suits(site: Site) -> bool:
+    kind = type(site.module).__name__
+    # In a transformer, only a norm layer is sure to hold the token stream, not keys or attention.
+    return "Norm" in kind if site.layout == "tokens" else "Adaptive" not in kind
+
+
+def _end_of_the_encoder(sites: Sequence[Site]) -> Site:
+    """Return the last of the widest maps before any grows again.
+
+    The last map of all is the prediction itself.
+    """
+    weighted = [place for place, site in enumerate(sites) if isinstance(site.module, _WEIGHTED)]
+    inner = [site for site in sites[: max(weighted, default=0) or None] if _suits(site)] or sites
+    grows = (
+        place
+        for place in range(1, len(inner))
+        if math.prod(inner[place].grid) > math.prod(inner[place - 1].grid)
+    )
+    return max(reversed(inner[: next(grows, None)]), key=lambda site: site.width)
 
 
 def _last_feature_map(model: Predictor, inputs: Tensor, sites: Sequence[Site]) -> Site:
-    def suits(site: Site) -> bool:
-        kind = type(site.module).__name__
-        # In a transformer, only a norm layer is sure to hold the token stream, not keys or attention.
-        return "Norm" in kind if site.layout == "tokens" else "Adaptive" not in kind
-
-    candidates = [site for site in sites if suits(site)] or sites
+    candidates = [site for site in sites if _suits(site)] or sites
     one = model.rows(slice(1))
     for some in (candidates[-_LIKELY_SITES:], candidates):  # the last few need only a short backward pass
         _, read = read_sites(one, inputs[:1], some, _any_score, every_site=False)
@@ -146,6 +168,11 @@ def read_sites(
 
     gradients = differentiate(forward, every_site)
     return logits.detach(), [
-        (site.as_map(kept[site.module, site.use].detach()), None if grad is None else site.as_map(grad))
+        (
+            site.as_map(kept[site.module, site.use].detach()),
+            None
+            if grad is None
+            else torch.cat([site.as_map(one) for one in grad.split(len(kept[site.module, site.use]))]),
+        )
         for site, grad in zip(sites, gradients, strict=True)
     ]

@@ -30,7 +30,9 @@ class Site:
 
     Attributes:
         first_token: Among tokens, the first that is a patch of the grid, and not, say, a class token.
+        width: Its number of channels.
         batch_axis: 1 where tokens come before samples, as in CLIP.
+        extent: The share of each side that lies over the input, where the model pads that at its ends.
     """
 
     name: str
@@ -40,6 +42,8 @@ class Site:
     grid: Grid
     first_token: int = 0
     batch_axis: int = 0
+    width: int = 0
+    extent: tuple[float, ...] = ()
 
     def as_map(self, values: Tensor) -> Tensor:
         """Return the module's output, or its gradient, as (N, channels, *grid)."""
@@ -60,6 +64,7 @@ class Survey:
 
     Attributes:
         sites: Those outputs.
+        has_positions: Whether the model's outputs have places of their own, as masks and boxes do.
         obstacle: Why others, which look like feature maps, are none of the input as it is drawn.
     """
 
@@ -73,8 +78,9 @@ class Survey:
         self._entry: nn.Module | None = None  # the first convolution
         self._in_place = True  # whether what has last entered there lies as the input does
         self._changed: list[Tensor] = []
+        self._extent: tuple[float, ...] = ()
         with hooked({module: partial(self._note, name) for name, module in layers.items()}):
-            model.rows(slice(1))(_copies(inputs[:1], self._block))
+            self.has_positions = model.rows(slice(1))(_copies(inputs[:1], self._block)).ndim > 2
         changed = torch.stack(self._changed).tolist() if self._changed else []
         # With frozen statistics and no change anywhere, as behind a layer of zeros, nothing tells them apart.
         self.sites = [
@@ -96,7 +102,8 @@ class Survey:
         if isinstance(module, (*_CONVOLUTIONS, nn.Upsample)) or pools:
             self._grids = list(dict.fromkeys(_with_halvings(tuple(values.shape[2:])) + self._grids))
         if (found := self._layout(values, axis)) and math.prod(found[1]) > 1:
-            self.sites.append(Site(name, module, self._uses[name] - 1, *found, axis))
+            width = values.shape[1 if found[0] == "channels_first" else -1]
+            self.sites.append(Site(name, module, self._uses[name] - 1, *found, axis, width, self._extent))
             self._changed.append((values[2] != values[0]).any())
 
     def _enters_in_place(self, entering: Tensor) -> bool:
@@ -110,6 +117,11 @@ class Survey:
         if torch.equal(entering[2], entering[0]):  # another image, through the same encoder
             return False
         change = widen(entering[1] - entering[0]).abs().sum(0)
+        if change.shape != self._block.shape:  # a detector pads its images to a multiple of its stride
+            reached = (entering[2] != entering[0]).any(0).nonzero().cpu()
+            if not reached.amin(0).any() and (ends := reached.amax(0) + 1).tolist() != list(change.shape):
+                self._extent = tuple((ends / torch.tensor(change.shape)).tolist())
+                change = change[tuple(map(slice, ends.tolist()))]
         found, expected = _centre(change > 0.3 * change.max()), _centre(self._block)
         slack = _MOST_SHIFT + 0.25 / min(change.shape)
         if not (in_place := bool(((found - expected).abs() <= slack).all()) or bool(change.isnan().any())):

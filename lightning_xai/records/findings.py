@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from lightning_xai.records.report import ALARM
+from lightning_xai.records.results.tasks import RESULTS
 from lightning_xai.records.run import StoredPass
 
 
@@ -11,12 +12,12 @@ class Summary:
     """Sentences about the last weights of some passes.
 
     Attributes:
-        accuracy: The Recorder's.
+        headline: The Recorder's.
         alarms: What stands out, each with where to look.
         missing: For each callback that has no result on these weights, why.
     """
 
-    accuracy: str
+    headline: str
     alarms: list[str]
     missing: list[str]
 
@@ -24,13 +25,16 @@ class Summary:
 def summarise(passes: list[StoredPass], missing: dict[str, str]) -> Summary:
     """Return the findings of one stage's passes of the same weights. `missing` is as in an `Observation`."""
     stage, latest = passes[-1].stage, {name: stored for stored in passes for name in stored.callbacks}
-    accuracy, alarms = "", []
+    headline, alarms = "", []
     for name, stored in sorted(latest.items(), key=lambda item: item[1].callbacks[item[0]] != "Recorder"):
         for key, sentence in stored.findings.items():
             if key.startswith(f"{name}/{stage}/{ALARM}"):
                 alarms.append(f"{sentence} See {name}/{stage}, epoch {stored.epoch}.")
-            elif key == f"{name}/{stage}/accuracy" and stored.callbacks[name] == "Recorder":
-                accuracy = sentence
+            elif (
+                key == f"{name}/{stage}/{RESULTS[stored.task].metrics[0].name}"
+                and stored.callbacks[name] == "Recorder"
+            ):
+                headline = sentence
     return Summary(
-        accuracy, alarms, [why for key, why in missing.items() if key.partition("/")[2] in ("*", stage)]
+        headline, alarms, [why for key, why in missing.items() if key.partition("/")[2] in ("*", stage)]
     )

@@ -42,7 +42,8 @@ class Criterion:
             matches(self.metric.rpartition("/")[2], one) for one in TESTABLE
         ):
             raise ValueError(
-                f"`alpha` needs one of our accuracies or the Recorder's loss, got {self.metric!r}."
+                "`alpha` needs one of a task's metrics, such as an accuracy, or the Recorder's loss, got "
+                f"{self.metric!r}."
             )
         if self.weights == "best" and self.is_of_the_test:
             raise ValueError(

@@ -7,13 +7,18 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from lightning_xai.records.columns import concatenate, positions_in, repeated, to_numpy
+from lightning_xai.records.columns import concatenate, group_codes, positions_in, repeated, to_numpy
 from lightning_xai.stats.sameness import unproven
 
 CORE_COLUMNS = ("id", "label", "prediction", "confidence", "loss", "fingerprint", "group")
 PAIRING_COLUMNS = ("id", "label", "prediction", "fingerprint")
 SAMPLES, NAMED = b"lightning_xai.samples", b"lightning_xai.named"  # keys of a ledger's metadata
+TASK, TOLERANCE = b"lightning_xai.task", b"lightning_xai.tolerance"
+CLASSIFICATION = "classification"
+TASK_COLUMNS = ("residual", "correct")  # of other tasks, which also have some of these groups of columns:
+_TASK_GROUPS = ("outputs", "map", "pixels", "borders", "regions", "confusions", "boxes", "objects", "counts")
 NO_PREDICTION = -1  # of a sample whose outputs are NaN
+NOTHING = -2  # the label or the prediction of a sample that has no class at all, such as an empty image
 _BATCHES_PER_CHUNK, _BATCHES_PER_MOVE = 4, 1024  # small arrays that linger would split up the heap
 _ROWS_PER_CHUNK = 4096
 
@@ -93,14 +98,54 @@ def values(ledger: pa.Table, name: str) -> np.ndarray:
     return np.asarray(array)
 
 
+def lists(values: np.ndarray, counts: Sequence[int] | np.ndarray) -> pa.Array:
+    """Return a column with so many of the values in each row."""
+    return pa.ListArray.from_arrays(np.append(0, np.cumsum(counts)).astype(np.int32), pa.array(values))
+
+
+def entries(ledger: pa.Table, name: str) -> tuple[np.ndarray, np.ndarray]:
+    """Return all values of a column of lists, and the row of each."""
+    array = column(ledger, name)
+    return np.asarray(array.flatten()), np.repeat(np.arange(len(array)), np.asarray(array.value_lengths()))
+
+
+def task(ledger: pa.Table) -> str:
+    """Return the name of its task."""
+    return str((ledger.schema.metadata or {}).get(TASK, CLASSIFICATION.encode()).decode())
+
+
+def tolerance(ledger: pa.Table) -> float:
+    """Return the `loss` up to which a sample counts as right. A classifier's ledger has none."""
+    return float(ledger.schema.metadata[TOLERANCE])
+
+
+def own_columns(ledger: pa.Table) -> list[str]:
+    """Return the names of the columns that are neither attributes nor a callback's."""
+    further = task(ledger) != CLASSIFICATION
+    return [
+        name
+        for name in ledger.column_names
+        if name in CORE_COLUMNS
+        or (further and (name in TASK_COLUMNS or ("/" in name and name.split("/")[0] in _TASK_GROUPS)))
+    ]
+
+
 def correct(ledger: pa.Table) -> np.ndarray:
-    """Return which samples were predicted right."""
+    """Return which samples were predicted right, or within the tolerance."""
+    if task(ledger) != CLASSIFICATION:
+        return values(ledger, "correct")
     return np.asarray(values(ledger, "prediction") == values(ledger, "label"))
 
 
 def groups(ledger: pa.Table) -> pa.Array | None:
     """Return the samples' groups, where the pass had any."""
     return column(ledger, "group") if "group" in ledger.column_names else None
+
+
+def with_groups(ledger: pa.Table, given: Any) -> pa.Table:
+    """Return a ledger with the user's `groups`, if there are any."""
+    codes = group_codes(given, len(ledger))
+    return ledger if codes is None else ledger.append_column("group", pa.array(codes))
 
 
 class SampleMismatch(ValueError):
@@ -130,8 +175,12 @@ def match_ids(ids: pa.Array, others: pa.Array, other_name: str) -> np.ndarray:
 
 def align(ledger: pa.Table, other: pa.Table, other_name: str) -> pa.Table:
     """Return `other` in the row order of `ledger`, having checked that it is about the same samples."""
+    if task(ledger) != task(other):
+        raise SampleMismatch(f"This pass is of {task(ledger)}, and {other_name} is of {task(other)}.")
     other = other.take(match_ids(column(ledger, "id"), column(other, "id"), other_name))
-    differing = np.flatnonzero(values(ledger, "label") != values(other, "label"))
+    labels, theirs = values(ledger, "label"), values(other, "label")
+    rounding = 0.01 * (np.abs(labels) + labels.std()) if labels.dtype.kind == "f" else 0  # as in 16 bits
+    differing = np.flatnonzero(np.abs(labels - theirs) > rounding)
     if len(differing):
         raise SampleMismatch(
             f"The samples do not match those of {other_name}: {len(differing)} ids have another label there, "
@@ -159,7 +208,12 @@ def unproven_rows(ledger: pa.Table, other: pa.Table) -> np.ndarray:
     if one_loader or (mine.get(NAMED) and theirs.get(NAMED)) or not comparable or not len(ledger):
         return np.zeros(0, int)
     first, second = (values(one, "fingerprint").astype(float) for one in (ledger, other))
-    return unproven(first, second, values(ledger, "label"))
+    return unproven(first, second, strata(values(ledger, "label")))
+
+
+def strata(labels: np.ndarray) -> np.ndarray:
+    """Return the kinds of samples that labels tell apart: their classes, or for quantities just one."""
+    return np.zeros(len(labels), np.int64) if labels.dtype.kind == "f" else labels
 
 
 def share_samples(ledger: pa.Table, other: pa.Table) -> bool:

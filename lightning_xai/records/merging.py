@@ -18,7 +18,8 @@ def absorb(stored: StoredPass, earlier: StoredPass) -> StoredPass | None:
     places = positions_in(ledger.column(rows, "id"), ledger.column(others, "id"))
     if len(rows) != len(others) or (places < 0).any():
         return None
-    if not (others := others.take(places))["prediction"].equals(rows["prediction"]):
+    others, compared = others.take(places), "prediction" if stored.task == ledger.CLASSIFICATION else "loss"
+    if not others[compared].equals(rows[compared]):
         return None
     columns = {name: table[name] for table in (others, rows) for name in table.column_names}
     write_results(

@@ -4,7 +4,8 @@ import difflib
 import hashlib
 import re
 import sys
-from collections.abc import Collection, Iterable
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
 from urllib.parse import quote
 
 MISSING = "(missing)"
@@ -17,6 +18,12 @@ def escape(text: str | None) -> str:
     if text is None:
         return MISSING
     return _RESERVED.sub(lambda match: f"%{ord(match[0]):02X}", text)
+
+
+def distinct_names(names: Sequence[str]) -> list[str]:
+    """Return class names, with their index where they are equal: ImageNet has two cranes."""
+    counts = Counter(names)
+    return [f"{name} ({index})" if counts[name] > 1 else name for index, name in enumerate(names)]
 
 
 def file_name(tag: str) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from lightning_xai.records.columns import as_column, check_length, group_codes, members
+from lightning_xai.records.columns import as_column, check_length, group_codes
 from lightning_xai.records.ledger import match_ids
 from lightning_xai.records.names import check_choice
 from lightning_xai.stats.paired import sign_flip_test
@@ -82,16 +82,6 @@ def paired_errors(
     if (codes := group_codes(groups, len(a))) is not None:
         leads = np.bincount(codes, leads).astype(np.int64)
     return PairedTable(both_right, only_a, only_b, both_wrong, sign_flip_test(leads), cells, ids)
-
-
-def paired_by_slice(
-    a: np.ndarray, b: np.ndarray, codes: np.ndarray, groups: np.ndarray | None
-) -> list[PairedTable]:
-    """Return the four-cell table within each slice, given each sample's slice as an index."""
-    return [
-        paired_errors(a[rows], b[rows], groups=None if groups is None else groups[rows])
-        for rows in members(codes)
-    ]
 
 
 def as_flags(values: Any, name: str) -> np.ndarray:

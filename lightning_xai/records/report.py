@@ -40,7 +40,7 @@ class Sheet:
 
 @dataclass(frozen=True)
 class Curves:
-    """Lines of shares between 0 and 1 over a common x axis."""
+    """Lines over a common x axis. With `shares`, they lie between 0 and 1."""
 
     title: str
     x_label: str
@@ -48,6 +48,19 @@ class Curves:
     x: Sequence[float]
     lines: Mapping[str, Sequence[float]]
     x_ticks: Sequence[str] | None = None
+    shares: bool = True
+
+
+@dataclass(frozen=True)
+class Scatter:
+    """A point per sample, and the line through the origin on which they would lie for a perfect model."""
+
+    title: str
+    x_label: str
+    y_label: str
+    x: Sequence[float]
+    y: Sequence[float]
+    slope: float
 
 
 @dataclass(frozen=True)
@@ -73,8 +86,11 @@ class Bar:
 
     def text(self, signed: bool) -> str:
         """Return the figure that stands beside the bar."""
+        form = ".1e" if 0 < abs(self.value) < 5e-4 else ".3f"
         return (
-            f"{self.value:+.3f}{f' ± {self.error:.3f}' * (self.error > 0)}" if signed else f"{self.value:.2f}"
+            f"{self.value:+{form}}{f' ± {self.error:{form}}' * (self.error > 0)}"
+            if signed
+            else f"{self.value:.2f}"
         )
 
 
@@ -108,7 +124,7 @@ class Deck:
     cards: Sequence[Card]
 
 
-Figure = Sheet | Curves | Matrix | Deck
+Figure = Sheet | Curves | Scatter | Matrix | Deck
 
 
 @dataclass
@@ -131,7 +147,7 @@ class Report:
     tables: dict[str, Table] = field(default_factory=dict, repr=False)
     figures: dict[str, Figure] = field(default_factory=dict, repr=False)
     arrays: dict[str, np.ndarray] = field(default_factory=dict, repr=False)
-    evidence: dict[str, Sheet | Curves | Card] = field(default_factory=dict, repr=False)
+    evidence: dict[str, Sheet | Curves | Scatter | Card] = field(default_factory=dict, repr=False)
     columns: dict[str, pa.Array] = field(default_factory=dict, repr=False)
     ledgers: dict[str, pa.Table] = field(default_factory=dict, repr=False)
 

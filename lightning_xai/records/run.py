@@ -34,7 +34,7 @@ from lightning_xai.records.files import (
 from lightning_xai.records.names import file_name, suggest
 from lightning_xai.records.report import Report
 
-PREVIEWS = pa.schema({"id": pa.string(), "picture": pa.binary(), "text": pa.string()})
+PREVIEWS = pa.schema({"id": pa.string(), "picture": pa.binary(), "text": pa.string(), "marked": pa.binary()})
 _MANIFEST = "pass.json"
 
 
@@ -109,6 +109,7 @@ class StoredPass:
         faults: Why a callback has no result in it, by name.
         aside: Whether a `Run` does not list it: it was made out of turn to judge the best checkpoint, or a
             closing pass has taken in its results.
+        task: The name of its task.
     """
 
     location: str
@@ -127,6 +128,7 @@ class StoredPass:
     weights: str
     faults: dict[str, str] = field(repr=False)
     aside: bool = field(default=False, repr=False)
+    task: str = field(default="classification", repr=False)
 
     def __hash__(self) -> int:
         return hash((self.location, self.series))
@@ -165,14 +167,18 @@ class StoredPass:
         return read_json(f"{self.location}/evidence.json") or {}
 
     def previews(self) -> pa.Table:
-        """Return the small pictures or the texts that its series has of samples."""
-        parts = [PREVIEWS.empty_table()]
+        """Return the small pictures or the texts that its series has of samples, its own first.
+
+        Only its own can be `marked` with the errors of the prediction.
+        """
+        parts, own = [PREVIEWS.empty_table()], f"{self.number:06d}.parquet"
         for name in (name for name in names_in(self.previews_folder) if name.endswith(".parquet")):
             try:
-                parts.append(_read_previews(f"{self.previews_folder}/{name}"))
+                part = _read_previews(f"{self.previews_folder}/{name}")
+                parts.insert(*((1, part) if name == own else (len(parts), part.select(PREVIEWS.names[:3]))))
             except DamagedFile as error:
                 warnings.warn(str(error), RuntimeWarning, stacklevel=1)
-        return pa.concat_tables(parts)
+        return pa.concat_tables(parts, promote_options="default")
 
     def arrays(self, prefix: str = "") -> dict[str, np.ndarray]:
         """Return the arrays whose names start with `prefix`, by the rest of their names."""

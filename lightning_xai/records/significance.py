@@ -8,7 +8,6 @@ import numpy as np
 import pyarrow as pa
 
 from lightning_xai.records import ledger
-from lightning_xai.records.columns import group_codes
 from lightning_xai.records.measures import measures
 from lightning_xai.records.run import StoredPass
 from lightning_xai.stats.paired import drop_test, spread_test
@@ -21,7 +20,7 @@ def significant_changes(
 ) -> dict[str, float]:
     """Return each scalar's p-value for a drop, or else a rise, beyond `margin`, corrected for their number.
 
-    The worst of several accuracies has dropped if one that is now below the limit has.
+    The worst of several slices has become worse if one that is now beyond the limit has.
 
     Raises:
         SampleMismatch: If a baseline is about other samples.
@@ -39,30 +38,36 @@ def significant_changes(
         others = [other for run in baselines if (other := run[scalar]) is not None]
         if stored is None or len(others) < len(baselines):
             raise ValueError(f"`alpha` needs the samples behind a scalar, and {scalar} is not one of ours.")
-        groups = group_codes(ledger.groups(read(stored)), len(read(stored)))
-        before = [_values(other, aligned(stored, other), scalar) for other in others]
-        worst = np.mean([other.scalars[scalar] for other in others])
+        before = [measures(other, aligned(stored, other), scalar) for other in others]
+        limit = sign * np.mean([other.scalars[scalar] for other in others]) - margin
         parts[scalar] = []
-        for name, (values, rows) in measures(stored, read(stored), scalar).items():
+        for name, now in measures(stored, read(stored), scalar).items():
             if any(name not in one for one in before):
                 raise ValueError(f"only one of this run and its baseline has {name}.")
-            earlier = sign * np.stack([one[name][rows] for one in before])
-            tests[name] = earlier, sign * values[rows], None if groups is None else groups[rows]
-            parts[scalar] += [name] * (
-                name == scalar or not drop or bool(values[rows].mean() < worst - margin)
-            )
+            rows = now.members()
+            values, groups = now.results.units(now.metric, rows, now.results)
+            earlier = np.stack([one[name].results.units(now.metric, rows, now.results)[0] for one in before])
+            if not (np.isfinite(values).all() and np.isfinite(earlier).all()):
+                if name == scalar:
+                    raise ValueError(f"{name} rests on too few samples for a test. Leave `alpha` out.")
+                continue
+            tests[name] = sign * earlier, sign * values, groups
+            improves = sign != now.results.headline.sign
+            parts[scalar] += [name] * (name == scalar or improves or bool(sign * values.mean() < limit))
     chances = np.array(
         [drop_test(_typical(before), after, margin, groups) for before, after, groups in tests.values()]
     )
     if len(baselines) > 1:
         means = np.array([after.mean() for _, after, _ in tests.values()])
-        chances = np.maximum(chances, spread_test([before for before, _, _ in tests.values()], means, margin))
+        runs = [before for before, _, _ in tests.values()]
+        flags = all(np.isin(one, (-1, 0, 1)).all() for one in runs)
+        unit = 1.0 if flags else float(np.hstack(runs).std()) or 1.0  # the test counts in flips of a sample
+        chances = np.maximum(chances, spread_test([one / unit for one in runs], means / unit, margin / unit))
     corrected = dict(zip(tests, np.minimum(chances * len(tests), 1).tolist(), strict=True))  # Bonferroni's
-    return {scalar: min((corrected[name] for name in names), default=1.0) for scalar, names in parts.items()}
-
-
-def _values(stored: StoredPass, rows: pa.Table, scalar: str) -> dict[str, np.ndarray]:
-    return {name: values for name, (values, _) in measures(stored, rows, scalar).items()}
+    return {
+        scalar: min((corrected[name] for name in names), default=1.0 if tests else 0.0)
+        for scalar, names in parts.items()
+    }
 
 
 def _typical(runs: np.ndarray) -> np.ndarray:

@@ -14,21 +14,24 @@ def plane(values: np.ndarray) -> np.ndarray:
     return np.block([[first, second], [third, fourth]])
 
 
-def _stretch(values: np.ndarray, base: np.ndarray, resample: Image.Resampling) -> np.ndarray:
+def stretch(
+    values: np.ndarray, base: np.ndarray, resample: Image.Resampling = Image.Resampling.NEAREST
+) -> np.ndarray:
+    """Return a map at the size of a picture."""
     image = Image.fromarray(np.ascontiguousarray(plane(values), dtype=np.float32))
     return np.asarray(image.resize(base.shape[1::-1], resample))
 
 
 def stretch_labels(labels: np.ndarray, base: np.ndarray) -> np.ndarray:
     """Return a map of whole numbers at the size of a picture."""
-    return _stretch(labels, base, Image.Resampling.NEAREST).astype(int)
+    return stretch(labels, base).astype(int)
 
 
 def overlay(base: np.ndarray, values: np.ndarray, signed: bool) -> np.ndarray:
     """Lay a map over a picture in grey: dark to yellow, or blue (against) to red (for) when signed."""
     from matplotlib import colormaps  # slow to import
 
-    heat = _stretch(np.nan_to_num(values / (np.abs(values).max() or 1)), base, Image.Resampling.BILINEAR)
+    heat = stretch(np.nan_to_num(values / (np.abs(values).max() or 1)), base, Image.Resampling.BILINEAR)
     heat = (heat / (np.quantile(np.abs(heat), 0.995) or np.abs(heat).max() or 1)).clip(-1, 1)
     grey = base.mean(2, keepdims=True)
     if signed:

@@ -16,7 +16,8 @@ def escape(text: str) -> str:
     return _SPECIAL.sub(lambda match: "<br>" if match[0] == "\n" else f"&#{ord(match[0])};", text)
 
 
-def _cell(name: str, row: dict[str, Any], is_figure: bool) -> str:
+def _cell(name: str, row: dict[str, Any], digits: int | None) -> str:
+    is_figure = digits is not None
     value = row[name]
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return "undefined" if is_figure else MISSING
@@ -26,18 +27,30 @@ def _cell(name: str, row: dict[str, Any], is_figure: bool) -> str:
         return str(value)
     if name == "p_value":
         return "< 0.0001" if value < 0.0001 else f"{value:.4f}"
-    text = f"{round(value, 3) + 0:.3f}"
+    text = f"{round(value, digits) + 0:.{digits}f}"
     low, high = row.get(f"{name}_low"), row.get(f"{name}_high")
-    return text if low is None or math.isnan(low) else f"{text} ({low:.3f} to {high:.3f})"
+    return text if low is None or math.isnan(low) else f"{text} ({low:.{digits}f} to {high:.{digits}f})"
+
+
+def _digits(values: list[float | None]) -> int:
+    """Return three decimals, or more for a column in a unit that makes all its figures small."""
+    largest = max((abs(value) for value in values if value and math.isfinite(value)), default=1)
+    return min(1 - math.floor(math.log10(largest)), 12) if 1e-12 < largest < 0.01 else 3
 
 
 def cells(table: Table) -> list[list[str]]:
     """Return the header and the first rows as plain text, with each interval beside its figure."""
     names = table.rows.column_names
     hidden = {"key", *(f"{name}_{end}" for name in names for end in ("low", "high"))}
-    shown = {name: str(table.rows[name].type) in ("float", "double") for name in names if name not in hidden}
     rows = table.rows.slice(0, MOST_ROWS).to_pylist()
-    body = [[_cell(name, row, is_figure) for name, is_figure in shown.items()] for row in rows]
+    shown = {
+        name: _digits([row[name] for row in rows])
+        if str(table.rows[name].type) in ("float", "double")
+        else None
+        for name in names
+        if name not in hidden
+    }
+    body = [[_cell(name, row, digits) for name, digits in shown.items()] for row in rows]
     return [[name.replace("_", " ") for name in shown], *body]
 
 

@@ -10,7 +10,7 @@ from matplotlib.font_manager import FontProperties
 from matplotlib.text import Text
 from PIL import Image
 
-from lightning_xai.records.report import Curves, Matrix
+from lightning_xai.records.report import Curves, Matrix, Scatter
 from lightning_xai.render.fonts import drawable
 
 _LONGEST_NAME = 22
@@ -44,16 +44,28 @@ def _image(figure: Figure) -> Image.Image:
 
 
 def draw_curves(curves: Curves) -> Image.Image:
-    """Draw lines over the range 0 to 1."""
+    """Draw lines."""
     figure, axes = _axes(curves.title, (0.12, 0.14, 0.84, 0.75))
     lines = [axes.plot(curves.x, values, marker="o", linewidth=2.5)[0] for values in curves.lines.values()]
-    axes.set_ylim(-0.03, 1.03)
+    axes.set_ylim((-0.03, 1.03) if curves.shares else (0, None))
     if curves.x_ticks is not None:
         axes.set_xticks(curves.x, curves.x_ticks)
     axes.tick_params(labelsize=13)
     axes.grid(alpha=0.3)
     _set([axes.set_xlabel(curves.x_label), axes.set_ylabel(curves.y_label)], 14)
     _set(axes.legend(lines, [_short(name) for name in curves.lines], fontsize=12).get_texts(), 12)
+    return _image(figure)
+
+
+def draw_scatter(plot: Scatter) -> Image.Image:
+    """Draw points, and the line on which they should lie."""
+    figure, axes = _axes(plot.title, (0.16, 0.14, 0.8, 0.75))
+    axes.scatter(plot.x, plot.y, 14, alpha=0.5, linewidths=0)
+    ends = np.array([min(plot.x, default=0), max(plot.x, default=1)])
+    axes.plot(ends, plot.slope * ends, color="black", linewidth=1)
+    axes.tick_params(labelsize=13)
+    axes.grid(alpha=0.3)
+    _set([axes.set_xlabel(plot.x_label), axes.set_ylabel(plot.y_label)], 14)
     return _image(figure)
 
 

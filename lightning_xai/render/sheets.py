@@ -18,7 +18,10 @@ _LEAST_WIDTH, _PROSE, _PROSE_WIDTH = 680, 25, 50
 def draw_sheet(sheet: Sheet) -> Image.Image:
     """Draw the title, the note, the headings and the grid. A single column of text is set larger."""
     columns = max(map(len, sheet.rows), default=1)
-    width = max(columns * (SIDE + _GAP) + _GAP, _LEAST_WIDTH)
+    side = max(
+        [SIDE, *(one.picture.shape[1] for row in sheet.rows for one in row if one.picture is not None)]
+    )
+    width = max(columns * (side + _GAP) + _GAP, _LEAST_WIDTH)
     pitch = (width - _GAP) // columns
     note = textwrap.wrap(sheet.note, width // 9)
     prose = all(len(row) == 1 and row[0].picture is None for row in sheet.rows)

@@ -15,7 +15,7 @@ from lightning_xai import functional as F
 from lightning_xai.functional.perturbation import incremental
 from lightning_xai.model.speedups import tuning
 from lightning_xai.model.speedups.patches import Boxes, Patched, Tape
-from lightning_xai.tasks.classification.task import classifier
+from lightning_xai.tasks.wrapping import task_model
 
 
 def with_statistics(model):
@@ -145,7 +145,7 @@ def test_folded_weights_change_no_result(make, layer, monkeypatch):
     assert all(map(torch.equal, weights, net.parameters())) and all(
         p.is_contiguous() for p in net.parameters()
     )
-    with (plain := classifier(net)).observed():
+    with (plain := task_model(net)).observed():
         assert tuning.tuned(plain, pixels, 1).faster is not plain.faster
 
 

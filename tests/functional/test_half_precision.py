@@ -1,5 +1,7 @@
 """Methods that sample may ask in bfloat16. Their results stay, and their final tests do not use it."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -71,8 +73,11 @@ def test_an_anchor_is_tested_in_the_models_own_precision():
 def test_the_leading_cues_are_measured_in_the_models_own_precision():
     pixels, labels = images(12)
     net = Watched(lambda x: (len(x) > 1) * 9 * torch.eye(3)[0])
-    scanned = evaluate(net, [(pixels, labels)], xai.ShortcutScan(2, 1)).tables["shortcuts/val/table"]
-    assert net.rows[torch.bfloat16] > 12 * 48
+    scanned, plain = (
+        call(model, [(pixels, labels)], xai.ShortcutScan(2, 1)).scalars["shortcuts/val/follow_rate"]
+        for call, model in ((evaluate, net), (partial(exactly, evaluate), Watched()))
+    )
+    assert net.rows[torch.bfloat16] > 12 * 48 and scanned <= plain
     expected = {
         cue.name: cue.follow_rate for cue in exactly(F.shortcut_scan, Watched(), pixels, labels, 2, 1)
     }

@@ -125,29 +125,9 @@ def test_a_branch_is_followed_as_long_as_the_inputs_take_it():
         validate(module, (X, Y), xai.Interventions({"bright": lambda x: x * 9}))
 
 
-@pytest.mark.parametrize(
-    ("step", "labels", "message"),
-    [
-        (lambda m, x, y: F.mse_loss(m.one(x)[:, 0], y), 1.0 * Y, "regression"),
-        (
-            lambda m, x, y: F.cross_entropy(m.encoder(x).view(-1, 4, 4), y),
-            Y[:, None].expand(-1, 4),
-            "Segmentation",
-        ),
-        (
-            lambda m, x, y: F.cross_entropy(m.encoder(x).view(-1, 4), y.flatten()),
-            Y[:, None].expand(-1, 4),
-            "tagging",
-        ),
-        (
-            lambda m, x, y: F.binary_cross_entropy_with_logits(
-                m.levels(x), 1.0 * (y[:, None] > torch.arange(3))
-            ),
-            Y,
-            "ordinal",
-        ),
-    ],
-)
-def test_other_tasks_are_refused_by_their_names(step, labels, message):
-    with pytest.raises(ValueError, match=message):
-        validate(Stepping(step), (X, labels))
+def test_an_ordinal_head_without_a_decision_is_refused():
+    def step(module, inputs, labels):
+        F.binary_cross_entropy_with_logits(module.levels(inputs), 1.0 * (labels[:, None] > torch.arange(3)))
+
+    with pytest.raises(ValueError, match="ordinal"):
+        validate(Stepping(step), (X, Y))

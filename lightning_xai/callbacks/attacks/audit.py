@@ -24,21 +24,20 @@ def audit_report(name: str, correct: Mapping[float, np.ndarray], current: Pass) 
     """Return the figures of the audit, and an alarm if it has cost many samples their robustness."""
     rows, report, doubts = current.ledger, Report(), []
     unattacked = report.scalars["no_gradient_rate"] = float(ledger.values(rows, f"{name}/no_gradient").mean())
-    if unattacked:
+    if unattacked > _ALARMING * (not current.classifies):
         doubts.append(f"{unattacked:.1%} of the samples have no gradient")
     if f"{name}/misleading" in rows.column_names:
         misleading, broken = (
             ledger.values(rows, f"{name}/{column}") for column in ("misleading", "black_box")
         )
         audited = np.any([misleading, *(flags for epsilon, flags in correct.items() if epsilon)], 0)
-        share = misleading.sum() / max(audited.sum(), 1)
+        share = misleading.sum() / max(audited.sum(), 1) if current.classifies else misleading.mean()
         report.scalars |= {"misleading_rate": float(share), "black_box_rate": float(broken.mean())}
         if share > _ALARMING:
             doubts.append(f"{share:.1%} of those that held have misleading gradients")
     if doubts and not current.rehearsal:
-        sentence = report.findings[f"{ALARM}masked"] = (
-            f"In {name}, {' and '.join(doubts)}, so they count as not robust."
-        )
+        outcome = "they count as not robust" if current.classifies else "its figures are undefined"
+        sentence = report.findings[f"{ALARM}masked"] = f"In {name}, {' and '.join(doubts)}, so {outcome}."
         warnings.warn(
             f"{sentence} Look for rounding, thresholds or dead units in the model.",
             RuntimeWarning,

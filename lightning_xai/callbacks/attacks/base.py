@@ -1,31 +1,33 @@
 """What the attacks' callbacks share: their columns, figures and examples."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import torch
 from lightning.pytorch import Trainer
 
 from lightning_xai.callbacks.attacks.audit import AUDIT_SCALARS, audit_report, smallest_epsilons
-from lightning_xai.callbacks.galleries import identity_lines, prediction_thumbnail
+from lightning_xai.callbacks.galleries import View, identity_lines, unchanged
 from lightning_xai.callbacks.performance.slice_metrics import shared_slicer, slice_keys, slice_report
 from lightning_xai.callbacks.performance.slicer import SliceBy, Slicer
 from lightning_xai.callbacks.probing import Prober, labels_and_regions
-from lightning_xai.callbacks.recorder import recorder_of
+from lightning_xai.callbacks.recorder import headlines, recorder_of
 from lightning_xai.engine.passes import Pass
 from lightning_xai.engine.samples import Batch, Sample
 from lightning_xai.functional.attacks.audit import smallest_epsilon
 from lightning_xai.functional.attacks.base import Attack, Norm, check_epsilons
 from lightning_xai.functional.slices.metrics import slice_table
 from lightning_xai.model.pixels import PixelSpace
-from lightning_xai.records import ledger
-from lightning_xai.records.columns import group_codes, to_numpy
+from lightning_xai.records.columns import to_numpy
 from lightning_xai.records.names import check_count
 from lightning_xai.records.report import Curves, Report, Sheet, Table, Thumbnail
+from lightning_xai.records.results.base import Results
+from lightning_xai.render.marks import KEYS
 from lightning_xai.render.pictures import picture
-from lightning_xai.stats.intervals import rate, rates
 from lightning_xai.tasks.base import TaskModel
 
 _SHOWN_SAMPLES, _SHOWN_EPSILONS = 4, 3
@@ -93,8 +95,9 @@ class AttackCallback(Prober):
 
     def scalar_names(self, trainer: Trainer) -> list[str]:
         keys = [*map(_key, self.epsilons), *shared_slicer(trainer, self._slicer).key_patterns()]
-        overall = ["accuracy", "accuracy_drop", "worst_accuracy", "worst_gap", *AUDIT_SCALARS]
-        return [*overall, *(f"{key}/accuracy" for key in keys)]
+        names = headlines(trainer)
+        overall = [form.format(name) for name in names for form in ("{}", "{}_drop", "worst_{}")]
+        return [*overall, "worst_gap", *AUDIT_SCALARS, *(f"{key}/{name}" for key in keys for name in names)]
 
     def attack(self, batch: Batch, current: Pass, **shared: Any) -> Attack:
         """Attack a batch."""
@@ -113,18 +116,26 @@ class AttackCallback(Prober):
         attack = self.attack(
             batch, current, audit_queries=queries, seed=current.settings.seed, **self._shared(current)
         )
-        # "Right before the attack" is what validation saw, even where rounding makes a second forward differ.
-        held, predictions = batch.courier.fetch(attack.correct, attack.predictions)
-        correct = np.where(np.array(self.epsilons)[:, None] > 0, held.numpy(), True) & ~batch.wrong
-        current.reservoir(f"{self.name}/examples", self.examples).offer(
-            batch,
-            priority=2 * batch.wrong + correct[-1],
-            notes=lambda row: (
-                batch.courier.later(attack.adversarial(slice(row, row + 1))[:, 0]),
-                predictions[:, row].tolist(),
-            ),
-        )
-        columns = {f"{_key(e)}/correct": flags for e, flags in zip(self.epsilons, correct, strict=True)}
+        if batch.task.graded:
+            each, harmless = attack.columns, batch.results.loss - attack.columns[-1]["loss"]
+            columns = {
+                f"{_key(e)}/{name}": v
+                for e, own in zip(self.epsilons, each, strict=True)
+                for name, v in own.items()
+            }
+        else:
+            # "Right before the attack" is what validation saw, even where rounding makes a second forward
+            # differ.
+            held, predictions = batch.courier.fetch(attack.correct, attack.predictions)
+            correct = np.where(np.array(self.epsilons)[:, None] > 0, held.numpy(), True) & ~batch.wrong
+            each, harmless = [{"prediction": own} for own in predictions], 2 * batch.wrong + correct[-1]
+            columns = {f"{_key(e)}/correct": flags for e, flags in zip(self.epsilons, correct, strict=True)}
+
+        def views(row: int) -> list[View]:
+            sides = zip(attack.adversarial(slice(row, row + 1))[:, 0], attack.predictions, each, strict=True)
+            return [View.of(batch, row, inputs, batch.labels, own, columns) for inputs, own, columns in sides]
+
+        current.reservoir(f"{self.name}/examples", self.examples).offer(batch, priority=harmless, notes=views)
         if attack.audit is not None:
             columns |= {"misleading": attack.audit.misleading, "black_box": attack.audit.broken}
         return {**columns, "no_gradient": attack.no_gradient}
@@ -134,67 +145,74 @@ class AttackCallback(Prober):
             labels = labels_and_regions(probes)[0]
             return smallest_epsilon(model, inputs, labels, norm=self.norm, **self._shared(current)).tolist()
 
-        if self.uses_probes:
+        if self.uses_probes and current.classifies:
             super().finish(current)
             current.state(self.name, _Probed).epsilons = self.share(current.probes, shortest, current)
 
-    def _correct(self, current: Pass) -> dict[float, np.ndarray]:
-        return {e: ledger.values(current.ledger, f"{self.name}/{_key(e)}/correct") for e in self.epsilons}
-
     def report(self, current: Pass) -> Report:
-        rows, correct = current.ledger, self._correct(current)
-        groups, clean = group_codes(ledger.groups(rows), len(rows)), ledger.correct(rows)
-        report = audit_report(self.name, correct, current)
-        hardest = correct[self.epsilons[-1]]
-        report.include(self._by_slice(current, correct, groups))
-        if self.uses_probes:
-            report.include(smallest_epsilons(current.state(self.name, _Probed).epsilons, current))
-        curve = {e: rate(flags, groups) for e, flags in ({0.0: clean} | correct).items()}
-        report.scalars |= {f"{_key(e)}/accuracy": curve[e][0] for e in self.epsilons}
+        clean, attacked = (
+            current.results(),
+            {e: current.results(f"{self.name}/{_key(e)}/") for e in self.epsilons},
+        )
+        audit, metric = (
+            audit_report(self.name, {e: one.correct for e, one in attacked.items()}, current),
+            clean.headline,
+        )
+        report, name, largest = self._by_slice(current, attacked), metric.name, self.epsilons[-1]
+        curve = {e: one.overall() for e, one in ({0.0: clean} | attacked).items()}
+        report.scalars |= {f"{_key(e)}/{name}": curve[e][0] for e in self.epsilons}
         report.scalars |= {
-            "accuracy": float(hardest.mean()),
-            "accuracy_drop": float(clean.sum() - hardest.sum()) / len(rows),
+            name: curve[largest][0],
+            f"{name}_drop": metric.sign * (clean.overall()[0] - curve[largest][0]),
         }
-        names = ("epsilon", "accuracy", "accuracy_low", "accuracy_high")
+        if (
+            not current.classifies and audit.findings
+        ):  # a sample that was not attacked would flatter the model
+            report.scalars = dict.fromkeys(report.scalars, math.nan)
+        report.include(audit)
+        if self.uses_probes and current.classifies:
+            report.include(smallest_epsilons(current.state(self.name, _Probed).epsilons, current))
+        names = ("epsilon", name, f"{name}_low", f"{name}_high")
         lines = [dict(zip(names, (_title(e), *estimate), strict=True)) for e, estimate in curve.items()]
         caption = (
-            f"Share of {len(rows)} samples right before and after {self.method}. Stronger attacks exist."
+            f"Share of {len(clean)} samples right before and after"
+            if current.classifies
+            else f"{metric.heading} with each sample at its worst under"
         )
-        report.findings["accuracy"] = (
-            f"Under {self.method} at {_title(self.epsilons[-1])}, {hardest.mean():.1%} stay right."
+        value = metric.text(report.scalars[name])
+        outcome = f"{value} stay right" if current.classifies else f"{metric.title} is {value}"
+        report.findings[name] = f"Under {self.method} at {_title(largest)}, {outcome}."
+        report.tables["by_epsilon"] = Table(
+            f"{caption} {self.method}. Stronger attacks exist.", pa.Table.from_pylist(lines)
         )
-        report.tables["by_epsilon"] = Table(caption, pa.Table.from_pylist(lines))
         report.figures["curve"] = Curves(
-            f"Accuracy under {self.method}, epoch {current.epoch}",
+            f"{metric.heading} under {self.method}, epoch {current.epoch}",
             "epsilon, in pixel units",
-            "robust accuracy",
+            f"robust {metric.title}",
             list(curve),
             {"all samples": [estimate[0] for estimate in curve.values()]},
             [_title(e) for e in curve],
+            metric.sign > 0,
         )
         if samples := current.kept(f"{self.name}/examples"):
             report.include(self._examples(current, samples))
         return report
 
-    def _by_slice(
-        self, current: Pass, correct: Mapping[float, np.ndarray], groups: np.ndarray | None
-    ) -> Report:
+    def _by_slice(self, current: Pass, attacked: Mapping[float, Results]) -> Report:
         slicer, tables = shared_slicer(current.trainer, self._slicer), []
-        *smaller, largest = self.epsilons
+        (*smaller, largest), metric = self.epsilons, current.kind.metrics[0]
         columns = {
-            "clean": ledger.correct(current.ledger),
-            **{f"at {_title(e)}": correct[e] for e in smaller},
+            "clean": current.results(),
+            **{f"at {_title(e)}": attacked[e] for e in smaller},
+            metric.name: attacked[largest],
         }
         for partition in (partitions := slicer.partitions(current)):
-            estimates = {
-                name: rates(flags, partition.codes, len(partition.values), groups)
-                for name, flags in (columns | {"accuracy": correct[largest]}).items()
-            }
+            estimates = {name: own.estimates(partition.codes)[metric.name] for name, own in columns.items()}
             tables.append(slice_table(partition, np.bincount(partition.codes), slicer.min_count, estimates))
-        report = slice_report(pa.concat_tables(tables), ["accuracy"], float(correct[largest].mean()))
+        report = slice_report(pa.concat_tables(tables), [metric.name], attacked[largest])
         table, report.columns = report.tables.pop("table"), slice_keys(partitions)
         report.tables["by_slice"] = Table(
-            f"Accuracy is at epsilon {_title(largest)}. {table.caption}", table.rows
+            f"{metric.heading} is at epsilon {_title(largest)}. {table.caption}", table.rows
         )
         return report
 
@@ -208,24 +226,22 @@ class AttackCallback(Prober):
         }
         rows, shown = [], range(len(self.epsilons))[-_SHOWN_EPSILONS:]
         for index, sample in enumerate(samples):
-            adversarial, predictions = sample.notes
+            adversarial = torch.stack([view.inputs for view in sample.notes])
             report.arrays[f"inputs/{index}"] = to_numpy(sample.inputs)
             report.arrays[f"adversarial/{index}"] = to_numpy(adversarial)
             if current.has_pictures and index < _SHOWN_SAMPLES:
-                views = [
-                    (sample.inputs, sample.prediction),
-                    *((adversarial[i], predictions[i]) for i in shown),
-                ]
                 thumbnails = [
-                    prediction_thumbnail(current, picture(x, current.space), sample.label, p)
-                    for x, p in views
+                    view.thumbnail(current, sample)
+                    for view in (unchanged(sample), *(sample.notes[i] for i in shown))
                 ]
                 change = Thumbnail(picture(adversarial[-1] - sample.inputs, PixelSpace.of(None, None)))
                 rows.append([Thumbnail(None, identity_lines(current, sample)), *thumbnails, change])
         if rows:
             report.figures["examples"] = report.evidence["examples"] = Sheet(
                 f"Adversarial examples, epoch {current.epoch}",
-                "Random samples, first of those that the largest epsilon breaks.",
+                "Random samples, first of those that the largest epsilon breaks."
+                if current.classifies
+                else f"The samples that suffer most. {KEYS.get(current.task, '') * bool(samples[0].marks)}",
                 rows,
                 ["", "unchanged", *(f"ε = {_title(self.epsilons[i])}" for i in shown), "the change"],
             )

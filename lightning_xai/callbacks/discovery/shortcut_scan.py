@@ -21,7 +21,7 @@ from lightning_xai.maskers.text.masker import TextMasker
 from lightning_xai.model.inputs import map_shape
 from lightning_xai.model.speedups.tuning import tuned
 from lightning_xai.records import ledger
-from lightning_xai.records.columns import group_codes, positions_in
+from lightning_xai.records.columns import group_codes
 from lightning_xai.records.names import check_count
 from lightning_xai.records.report import ALARM, Report, Sheet, Table, Thumbnail
 from lightning_xai.render.pictures import outlined, picture
@@ -64,7 +64,7 @@ class ShortcutScan(Prober):
     """
 
     kind, default_name = "ShortcutScan", "shortcuts"
-    uses_probes = False
+    tasks, uses_probes = ("classification",), False
 
     def __init__(
         self,
@@ -206,9 +206,7 @@ class ShortcutScan(Prober):
     def _cues(self, scan: _Scan, current: Pass) -> list[Cue]:
         groups = ledger.groups(current.ledger)
         if groups is not None:
-            groups = groups.take(
-                positions_in(pa.array([one.id for one in scan.samples]), ledger.column(current.ledger, "id"))
-            )
+            groups = groups.take(current.places(scan.samples))
         labels, before = _labels_and_predictions(scan.samples)
         return rank_cues(scan.paster.candidates, labels, before, scan.after, group_codes(groups, len(before)))
 

@@ -20,11 +20,10 @@ from lightning_xai.functional.discovery.find_slices import FoundSlice, check_opt
 from lightning_xai.functional.discovery.properties import SKETCH_WIDTH, clusters, input_properties, sketch
 from lightning_xai.model.compat import is_compiled
 from lightning_xai.records import ledger
-from lightning_xai.records.columns import positions_in
-from lightning_xai.records.ledger import CORE_COLUMNS
 from lightning_xai.records.report import ALARM, Report, Table
+from lightning_xai.stats.paired import mean_and_error
 
-_KEPT_ERRORS, _GALLERIES, _ALARMING_GAP = 96, 2, 0.05
+_KEPT_ERRORS, _GALLERIES, _ALARMING_GAP, _ALARMING_RISE = 96, 2, 0.05, 0.5
 _SCHEMA = pa.schema(
     {"slice": pa.string(), "count": pa.int64()}
     | dict.fromkeys(("error_rate", "error_rate_low", "error_rate_high", "elsewhere", "p_value"), pa.float64())
@@ -35,6 +34,38 @@ _SCHEMA = pa.schema(
 class _Embeddings:
     layer: nn.Linear | None = None
     captured: list[Tensor] = field(default_factory=list)  # what it has read in this step
+
+
+def _good(current: Pass) -> np.ndarray:
+    """Return which samples are right, or, where errors have degrees, are not among the worst fifth."""
+    if current.classifies:
+        return ledger.correct(current.ledger)
+    errors = np.nan_to_num(ledger.values(current.ledger, "loss"), nan=np.inf)
+    cut = np.quantile(errors, 0.8, method="lower")
+    return np.asarray(errors <= cut if (errors > cut).any() else (errors < cut) | (errors == errors.min()))
+
+
+def _of_classes(one: FoundSlice, current: Pass) -> tuple[float, bool, str]:
+    """Return a slice's gap, whether that is an alarm, and its figures in words."""
+    clause = f"{one.error_rate:.0%} are wrong ({one.low:.0%} to {one.high:.0%}), against {one.elsewhere:.0%}"
+    return one.error_rate - one.elsewhere, one.low > one.elsewhere + _ALARMING_GAP, clause
+
+
+def _of_degrees(one: FoundSlice, current: Pass) -> tuple[float, bool, str]:
+    """Likewise.
+
+    The gap is that of the samples' own errors, which does not depend on the classes they have.
+    """
+    results = current.results()
+    metric, errors = results.headline, results.values("loss")
+    found = results.estimates(one.mask.astype(int))[metric.name]
+    groups = None if results.groups is None else results.groups[one.mask]
+    usual, (inside, error, _) = float(errors[~one.mask].mean()), mean_and_error(errors[one.mask], groups)
+    alarming = not inside - 2 * error <= usual + (
+        _ALARMING_GAP if metric.sign > 0 else _ALARMING_RISE * usual
+    )
+    value, low, high, rest = map(metric.text, (found.value[1], found.low[1], found.high[1], found.value[0]))
+    return inside - usual, alarming, f"{metric.title} is {value} ({low} to {high}), against {rest}"
 
 
 class SliceFinder(Observer):
@@ -98,7 +129,9 @@ class SliceFinder(Observer):
         )
 
     def measure(self, batch: Batch, current: Pass) -> Mapping[str, Any]:
-        current.reservoir(f"{self.name}/errors", _KEPT_ERRORS, use="show").offer(batch, batch.wrong)
+        current.reservoir(f"{self.name}/errors", _KEPT_ERRORS, use="show").offer(
+            batch, batch.wrong, batch.severity
+        )
         padding = getattr(getattr(current.settings.masker, "tokenizer", None), "pad_token_id", None)
         columns = input_properties(batch.inputs, current.space, padding)
         state = current.state(self.name, _Embeddings)
@@ -134,17 +167,21 @@ class SliceFinder(Observer):
             name.removeprefix(prefix): rows[name] for name in rows.column_names if name.startswith(prefix)
         }
         cluster = attributes.pop("cluster", None)
-        attributes |= {
-            name: rows[name] for name in rows.column_names if name not in CORE_COLUMNS and "/" not in name
-        }
-        attributes["label"] = pa.array(current.class_names).take(rows["label"])
+        own = ledger.own_columns(rows)
+        attributes |= {name: rows[name] for name in rows.column_names if name not in own and "/" not in name}
+        if pa.types.is_integer(rows["label"].type):  # the ends of a quantity always err more than its middle
+            classes, codes = np.unique(ledger.values(rows, "label"), return_inverse=True)
+            attributes["label"] = pa.array(
+                map(current.class_name, classes), pa.string(), size=len(classes)
+            ).take(codes)
         found = self._find(attributes, current)
-        gap = max((one.error_rate - one.elsewhere for one in found), default=0.0)
-        report = Report({"count": float(len(found)), "worst_gap": gap})
-        for index, one in enumerate(found):
-            report.findings[f"{ALARM * (one.low > one.elsewhere + _ALARMING_GAP)}slice_{index}"] = (
-                f"Where {one.name} ({one.count:,} samples), {one.error_rate:.0%} are wrong "
-                f"({one.low:.0%} to {one.high:.0%}), against {one.elsewhere:.0%} elsewhere."
+        judged = [(_of_classes if current.classifies else _of_degrees)(one, current) for one in found]
+        report = Report(
+            {"count": float(len(found)), "worst_gap": max((gap for gap, _, _ in judged), default=0.0)}
+        )
+        for index, (one, (_, alarming, clause)) in enumerate(zip(found, judged, strict=True)):
+            report.findings[f"{ALARM * alarming}slice_{index}"] = (
+                f"Where {one.name} ({one.count:,} samples), {clause} elsewhere."
             )
         self._add(report, "slices", found, current)
         if cluster is not None:
@@ -158,8 +195,10 @@ class SliceFinder(Observer):
         order = np.asarray(pc.sort_indices(current.ledger["id"]), np.int64)
         groups, back = ledger.groups(current.ledger), np.argsort(order)
         ordered = {name: values.take(order) for name, values in attributes.items()}
+        if not attributes:
+            return []
         found = find_slices(
-            ledger.correct(current.ledger)[order],
+            _good(current)[order],
             ordered,
             groups=None if groups is None else groups.take(order),
             seed=current.settings.seed,
@@ -179,17 +218,20 @@ class SliceFinder(Observer):
             for s in found
         ]
         caption = f"The {name} with more errors: found on half of the samples, and confirmed on the others."
+        caption += " An error is a sample among the worst fifth." * (not current.classifies)
         report.tables[name] = Table(caption, pa.Table.from_pylist(rows, _SCHEMA))
         errors = current.kept(f"{self.name}/errors")
         for number, one in enumerate(found[:_GALLERIES], 1):
-            places = positions_in(
-                pa.array([sample.id for sample in errors]), ledger.column(current.ledger, "id")
-            )
+            places = current.places(errors)
             inside = [sample for sample, place in zip(errors, places, strict=True) if one.mask[place]][
                 :GALLERY_SIZE
             ]
             shown = gallery(
-                current, inside, f"{name}_{number}", f"Errors where {one.name}", "Drawn at random."
+                current,
+                inside,
+                f"{name}_{number}",
+                f"Errors where {one.name}",
+                "Drawn at random." if current.classifies else "The worst first.",
             )
             shown.evidence |= shown.figures  # type: ignore[arg-type]
             report.include(shown)

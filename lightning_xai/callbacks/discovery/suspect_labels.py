@@ -13,9 +13,15 @@ from lightning_xai.engine.passes import Pass
 from lightning_xai.engine.samples import Batch
 from lightning_xai.records import ledger
 from lightning_xai.records.columns import group_codes, positions_in
-from lightning_xai.records.ledger import CORE_COLUMNS
 from lightning_xai.records.report import ALARM, Report, Table
-from lightning_xai.records.suspects import CONFIDENTLY_WRONG, TALLIES, stored_tallies, suspects, tally
+from lightning_xai.records.suspects import (
+    CONFIDENTLY_WRONG,
+    FORGOTTEN,
+    TALLIES,
+    stored_tallies,
+    suspects,
+    tally,
+)
 from lightning_xai.stats.intervals import rate
 
 
@@ -62,9 +68,7 @@ class SuspectLabels(Observer):
         return {name: tallies[name] for name in TALLIES}
 
     def report(self, current: Pass) -> Report:
-        tallies = current.ledger.select(
-            [name for name in CORE_COLUMNS if name in current.ledger.column_names]
-        )
+        tallies = current.ledger.select(ledger.own_columns(current.ledger))
         for name in TALLIES:
             tallies = tallies.append_column(name, current.ledger[f"{self.name}/{name}"])
         found = suspects(tallies, current.class_names, self.min_confidence)
@@ -72,7 +76,10 @@ class SuspectLabels(Observer):
         flags = positions_in(ledger.column(tallies, "id"), stubborn) >= 0
         share, low, high = rate(flags, group_codes(ledger.groups(current.ledger), len(flags)))
         report = Report(
-            {"confidently_wrong_rate": share, "forgotten_rate": (len(found) - len(stubborn)) / len(flags)}
+            {
+                "confidently_wrong_rate": share,
+                "forgotten_rate": float((ledger.values(found, "reason") == FORGOTTEN).sum()) / len(flags),
+            }
         )
         if len(stubborn):
             report.findings[f"{ALARM}labels" if low > self.alarm else "labels"] = (

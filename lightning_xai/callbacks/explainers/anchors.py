@@ -52,6 +52,7 @@ class Anchors(Prober):
         beam: As in `functional.anchors`.
         budget: As in `functional.anchors`: the most forward passes per probe.
         max_length: As in `functional.anchors`.
+        tolerance: As in `functional.anchors`. By default the Recorder's, which `samples="all"` needs given.
         samples: `"probes"`, or `"all"` to take the means over every sample, and keep them in the ledger.
         seed: Draws the neighbours. By default the Recorder's.
         batch_size: Inputs per call of the model; by default chosen for the device.
@@ -60,6 +61,7 @@ class Anchors(Prober):
     """
 
     kind, default_name = "Anchors", "anchors"
+    tasks = ("classification", "regression")
 
     def __init__(
         self,
@@ -70,6 +72,7 @@ class Anchors(Prober):
         beam: int | None = None,
         budget: int | None = None,
         max_length: int | None = None,
+        tolerance: float | None = None,
         samples: Scope = "probes",
         seed: int | None = None,
         batch_size: int | None = None,
@@ -78,7 +81,7 @@ class Anchors(Prober):
     ) -> None:
         super().__init__(samples, every_n_epochs, name)
         check_options(threshold, delta, beam, budget, max_length)
-        self.masker, self.budget, self.seed = masker, budget, seed
+        self.masker, self.budget, self.seed, self.tolerance = masker, budget, seed, tolerance
         self.options: dict[str, Any] = {
             "threshold": threshold,
             "delta": delta,
@@ -99,6 +102,7 @@ class Anchors(Prober):
             inputs,
             context.masker,
             budget=_REHEARSED_BUDGET if context.rehearsal else self.budget,
+            tolerance=context.tolerance if self.tolerance is None and model.task.graded else self.tolerance,
             class_names=context.class_names,
             seed=context.seed if self.seed is None else self.seed,
             **self.options,
@@ -184,7 +188,11 @@ class Anchors(Prober):
             row |= {"drift": math.nan, "gained": "", "lost": ""}
             if key in before:
                 (old, was), (new, predicted) = before[key], now[key]
-                flips.append(was != predicted)
+                flips.append(
+                    was != predicted
+                    if current.classifies
+                    else abs(was - predicted) > (self.tolerance or ledger.tolerance(current.ledger))
+                )
                 if old is not None and new is not None:
                     gained, lost = set(new) - set(old), set(old) - set(new)
                     row["drift"] = len(gained | lost) / max(len({*old, *new}), 1)

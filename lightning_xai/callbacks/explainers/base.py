@@ -23,6 +23,7 @@ from lightning_xai.callbacks.explainers.history import (
     mean_of_defined,
     most_moved,
 )
+from lightning_xai.callbacks.galleries import answer
 from lightning_xai.callbacks.probing import (
     SHOWN_CARDS,
     Context,
@@ -36,7 +37,7 @@ from lightning_xai.engine.passes import Pass
 from lightning_xai.engine.samples import Batch, Sample
 from lightning_xai.functional.drift import is_empty, region_share
 from lightning_xai.functional.explanation import Explanation, PartsExplanation
-from lightning_xai.functional.slices.partitions import by_class
+from lightning_xai.functional.slices.partitions import by_label
 from lightning_xai.model.devices import fetch, lasting_copy
 from lightning_xai.model.inputs import map_shape
 from lightning_xai.records import ledger
@@ -58,8 +59,8 @@ class Explainer(Prober):
     Args:
         samples: `"probes"`, or `"all"` to take the empty rate and the region shares over every sample, and
             keep them in the ledger. Drift and pictures are always of the probes.
-        target: The class to explain for every sample. By default each sample's label, which, unlike its
-            prediction, is the same in every epoch.
+        target: The class or the output to explain for every sample. By default it follows from each
+            sample's labels, which, unlike its prediction, are the same in every epoch.
         pinned: The epoch whose maps `drift_pinned` compares with: the first explained one from this on.
         every_n_epochs: As for every callback.
         name: As for every callback.
@@ -110,7 +111,7 @@ class Explainer(Prober):
     def _run(
         self, model: TaskModel, inputs: Any, labels: Tensor, regions: Mapping[str, Tensor], context: Context
     ) -> tuple[Explanation, dict[str, Tensor]]:
-        target = labels if self.target is None else torch.full_like(labels, self.target)
+        target = model.task.aim(labels, self.target)
         explanation, figures = self.explain(model, inputs, target, regions, context)
         figures = {"empty": is_empty(explanation.values), **figures}
         for name, mask in regions.items():
@@ -158,7 +159,7 @@ class Explainer(Prober):
         explained = []
         for (row, probe), values in zip(probes.items(), lasting_copy(maps).numpy(), strict=True):
             own = {name: float(column[row]) for name, column in zip(figures, columns, strict=True)}
-            one = Explained(values, probe.label, probe.prediction, float(scores[row]), own)
+            one = Explained(values, probe.label, probe.prediction, float(scores[row]), probe.loss, own)
             if isinstance(result, PartsExplanation):
                 shown = not current.has_pictures or probe.id in {
                     first.id for first in current.probes[:SHOWN_CARDS]
@@ -211,14 +212,14 @@ class Explainer(Prober):
         for entry in {one["location"]: one for one in (latest, pinned, *shown) if one}.values():
             suffixes = [suffix for suffix, one in (("", latest), ("_pinned", pinned)) if one is entry]
             if frame := self.recall(entry, partial(self._frame, current), bool(suffixes)):
-                found = self._add_drift(report, frame, now, suffixes, current.device) if suffixes else {}
+                found = self._add_drift(report, frame, now, suffixes, current) if suffixes else {}
                 moves = found if entry is latest else moves
                 frames[entry["location"]] = frame = frame.only([*drawn, *most_moved(moves)])  # one at a time
         previous = latest and frames.get(latest["location"])
         report.tables["probes"] = self._probe_table(current, now, moves)
         report.evidence |= {f"cards/{key}": probe.card for key, probe in now.probes.items() if probe.card}
         if cards := [probe.card for probe in now.probes.values() if probe.card][:SHOWN_CARDS]:
-            note = "Red speaks for the class, blue against." if self.signed else "Longer matters more."
+            note = "Red raises the score, and blue lowers it." if self.signed else "Longer matters more."
             report.figures["cards"] = Deck(f"{self.title()}, epoch {current.epoch}", note, cards)
         if current.has_pictures:
             strip = [frames[entry["location"]] for entry in shown if entry["location"] in frames]
@@ -246,9 +247,9 @@ class Explainer(Prober):
         return Frame.load(stored, f"{self.name}/{current.stage}/") if same else Frame(stored.epoch, {})
 
     def _add_drift(
-        self, report: Report, before: Frame, now: Frame, suffixes: list[str], device: torch.device
+        self, report: Report, before: Frame, now: Frame, suffixes: list[str], current: Pass
     ) -> dict[str, dict[str, float]]:
-        moves = compare(before, now, device)
+        moves = compare(before, now, current.device)
         if not moves:
             warnings.warn(
                 f"{self.name} has no drift: none of its probes was one in epoch {before.epoch}. "
@@ -256,7 +257,7 @@ class Explainer(Prober):
                 RuntimeWarning,
                 stacklevel=1,
             )
-        for name in (*MEASURES, "flip_rate"):
+        for name in (*MEASURES, *["flip_rate"] * current.classifies):
             mean = mean_of_defined([move[name] for move in moves.values()])
             report.scalars |= {name + suffix: mean for suffix in suffixes}
         return moves
@@ -270,7 +271,7 @@ class Explainer(Prober):
         report.scalars |= {
             f"region/{escape(name)}": mean_of_defined(values) for name, values in shares.items()
         }
-        classes = by_class(labels, current.class_names)
+        classes = by_label(labels, current.task, current.class_names)
         rows = [
             {"class": title, "maps": len(members), "empty": int(figures["empty"][members].sum())}
             | {f"in {name}": mean_of_defined(values[members]) for name, values in shares.items()}
@@ -294,11 +295,13 @@ class Explainer(Prober):
             row = {
                 "id": key,
                 "label": current.class_name(probe.label),
-                "prediction": current.class_name(probe.prediction),
+                "prediction": answer(current, probe.prediction, probe.loss),
             }
             move = moves.get(key, {})
             figures = {name: move.get(name, math.nan) for name in MEASURES if moves}
-            flags = {"flipped": bool(move.get("flip_rate")), "empty": bool(probe.figures["empty"])}
+            flags = ({"flipped": bool(move.get("flip_rate"))} if current.classifies else {}) | {
+                "empty": bool(probe.figures["empty"])
+            }
             strongest = {} if probe.strongest is None else {"strongest": probe.strongest}
             rows.append({**row, **figures, **flags, **strongest})
         rows.sort(key=lambda row: -np.nan_to_num(row.get("drift", 0), nan=-1))
@@ -318,9 +321,10 @@ class Explainer(Prober):
         moves: Mapping[str, Mapping[str, float]],
     ) -> None:
         title = self.title()
-        whose = "the true class" if self.target is None else f"class {current.class_name(self.target)}"
+        whose = current.kind.explained if self.target is None else f"class {current.class_name(self.target)}"
+        whose = f"output {self.target}" if current.task == "regression" and self.target is not None else whose
         key = "Red speaks for it, blue against." if self.signed else "Bright matters most."
-        note = f"Maps and probability of {whose}; → is the prediction. {key}"
+        note = f"Maps {'and probability ' * current.classifies}of {whose}; → is the prediction. {key}"
         report.figures["filmstrip"] = filmstrip(
             current, f"{title} over the epochs", note, current.probes[:MOST_ROWS], frames, self.signed
         )

@@ -31,7 +31,7 @@ def filmstrip(
         moved = [] if drifts is None else [f"drift {drifts[str(probe.id)]:.3f}"]
         row = [
             Thumbnail(None, [*identity_lines(current, probe), *moved]),
-            Thumbnail(outlined(base, probe.regions.values())),
+            Thumbnail(outlined(probe.marks.labels(base) if probe.marks else base, probe.regions.values())),
         ]
         for frame in frames:
             found = frame.find(str(probe.id), probe.label)
@@ -39,7 +39,12 @@ def filmstrip(
                 row.append(Thumbnail(None, ["not a probe"]))
                 continue
             thumbnail = prediction_thumbnail(
-                current, overlay(base, found.values, signed), found.label, found.prediction, found.score
+                current,
+                overlay(base, found.values, signed),
+                found.label,
+                found.prediction,
+                found.score,
+                found.loss,
             )
             empty = bool(is_empty(found.values[None]))
             row.append(replace(thumbnail, badge=f"{thumbnail.badge} empty") if empty else thumbnail)

@@ -155,7 +155,13 @@ class GradCAM(Explainer):
             return
         with batch.model.observed():
             first, *others = find_sites(batch.model, batch.inputs, self.layer)
-            if others or first.use or first.layout == "tokens" or is_compiled(batch.model.module):
+            if (
+                others
+                or first.use
+                or batch.logits.ndim > 2
+                or first.layout == "tokens"
+                or is_compiled(batch.model.module)
+            ):
                 search.head = self._last_head = None
             else:
                 before, names = (

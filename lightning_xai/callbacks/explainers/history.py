@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,9 +23,10 @@ class Explained:
     """One probe's map, with its label, its prediction and the probability of the explained class."""
 
     values: np.ndarray
-    label: int
-    prediction: int
+    label: Any
+    prediction: Any
     score: float
+    loss: float
     figures: dict[str, float] = field(default_factory=dict)
     strongest: str | None = None
     card: Card | None = None
@@ -48,13 +50,17 @@ class Frame:
             f"{name}s": np.array([getattr(p, name) for p in probes])
             for name in ("label", "prediction", "score")
         }
+        columns["losses"] = np.array([probe.loss for probe in probes])
         return {"ids": np.array(list(self.probes)), "maps": maps, "shapes": shapes, **columns}
 
     @staticmethod
     def load(stored: StoredPass, prefix: str) -> "Frame":
         """Read what `arrays` gave."""
         arrays = stored.arrays(prefix)
-        columns = (arrays[name].tolist() for name in ("ids", "shapes", "labels", "predictions", "scores"))
+        arrays.setdefault("losses", arrays["scores"] * math.nan)  # a classifier's pass may lack them
+        columns = (
+            arrays[name].tolist() for name in ("ids", "shapes", "labels", "predictions", "scores", "losses")
+        )
         probes = {
             key: Explained(padded[tuple(map(slice, shape))], *rest)
             for padded, (key, shape, *rest) in zip(arrays["maps"], zip(*columns, strict=True), strict=True)
@@ -66,7 +72,7 @@ class Frame:
         kept = {key: self.probes[key] for key in keys if key in self.probes}
         return Frame(self.epoch, {key: replace(one, values=one.values.copy()) for key, one in kept.items()})
 
-    def find(self, key: str, label: int) -> Explained | None:
+    def find(self, key: str, label: float) -> Explained | None:
         """Return a probe, unless it is absent or its id named a sample with another label."""
         probe = self.probes.get(key)
         return probe if probe is not None and probe.label == label else None

@@ -45,6 +45,7 @@ class MapQuality(Prober):
     """
 
     kind, default_name = "MapQuality", "map_quality"
+    tasks = ("classification", "segmentation", "detection", "multilabel")
 
     def __init__(
         self,
@@ -83,7 +84,7 @@ class MapQuality(Prober):
             found = map_quality(
                 model,
                 inputs,
-                labels,
+                model.task.aim(labels, None),
                 mask=regions.get(self.region or ""),
                 seed=current.settings.seed,
                 **self.options,

@@ -55,7 +55,7 @@ class Saliency(Explainer):
         ]
         weights = pad_sequence(pooled, batch_first=True)
         return PartsExplanation(
-            result.values, result.target, result.logits, weights, parts, context.class_names
+            result.values, result.target, result.logits, weights, parts, context.class_names, model.task
         ), {}
 
     def uses_masker(self, current: Pass) -> bool:

@@ -135,7 +135,7 @@ class Gate(XAICallback):
             kind, loaders = (
                 ("test", trainer.test_dataloaders) if trainer.testing else ("val", trainer.val_dataloaders)
             )
-            stages = [stage.name for stage in find_stages(kind, loaders, recorder.settings.reader.multilabel)]
+            stages = [stage.name for stage in find_stages(kind, loaders, recorder.settings.label_stages)]
             if not trainer.global_step or trainer.state.fn != "fit":  # later, it would cost training
                 check_stage(self.metric, stages)
 

@@ -27,6 +27,7 @@ class Calibration(Observer):
     """
 
     kind, default_name = "Calibration", "calibration"
+    tasks = ("classification",)
 
     def __init__(
         self, by: SliceBy | None = None, *, n_bins: int = 15, every_n_epochs: int = 1, name: str | None = None

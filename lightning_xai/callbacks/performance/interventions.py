@@ -11,38 +11,38 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 
 from lightning_xai.callbacks.base import Observer
-from lightning_xai.callbacks.galleries import identity_lines, prediction_thumbnail
+from lightning_xai.callbacks.galleries import View, identity_lines, unchanged
+from lightning_xai.callbacks.recorder import headlines
 from lightning_xai.callbacks.references import Reference, ReferenceSource
 from lightning_xai.engine.passes import Pass
 from lightning_xai.engine.samples import Batch
 from lightning_xai.functional.perturbation.interventions import (
-    Answers,
     Effect,
+    answers,
     check_conditions,
     under_conditions,
 )
 from lightning_xai.functional.perturbation.perturbing import Condition, ConditionBatch
 from lightning_xai.model.batching import chunks
 from lightning_xai.records import ledger
-from lightning_xai.records.columns import group_codes
 from lightning_xai.records.names import escape
 from lightning_xai.records.report import ALARM, Matrix, Report, Sheet, Table, Thumbnail
+from lightning_xai.records.results.base import Metric, Results
+from lightning_xai.records.results.tasks import results_of
 from lightning_xai.records.run import evenly_spaced
-from lightning_xai.render.pictures import picture
-from lightning_xai.stats.intervals import rate
-from lightning_xai.stats.paired import difference
 
-_FIGURES = ("accuracy", "accuracy_drop", "flip_rate", "score_change")
+_OF_CLASSES = ("flip_rate", "score_change")
 _PAIRED = ("both_right", "only_before", "only_after", "both_wrong", "p_value")
 _UNCHANGED, _THIS_MODEL = "unchanged", "this model"
 _EXAMPLES, _CONDITIONS_PER_SHEET, _MOST_EPOCHS = 4, 4, 8
-_ALARMING_DROP = 0.05
+_ALARMING_DROP, _ALARMING_RISE = 0.05, 0.5  # of a share, and of an error beside what it was
 
 
 class Interventions(Observer):
     """Asks the model about every sample again, after changes that leave the label as it is.
 
-    Costs a forward pass per sample, condition and model.
+    Masks and boxes go where a condition moves their pixels. Costs a forward pass per sample, condition and
+    model.
 
     Args:
         conditions: Callables by name, as in `functional.interventions`: torchvision transforms, your own
@@ -82,8 +82,15 @@ class Interventions(Observer):
             reference.open(trainer)
 
     def scalar_names(self, trainer: Trainer) -> list[str]:
-        each = [f"{escape(name)}/{figure}" for name in self.conditions for figure in (*_FIGURES, *_PAIRED)]
-        return ["worst_accuracy", "worst_drop", *each]
+        metrics = headlines(trainer)
+        figures = [
+            *metrics,
+            *(f"{name}_drop" for name in metrics),
+            *_OF_CLASSES * ("accuracy" in metrics),
+            *_PAIRED,
+        ]
+        each = [f"{escape(name)}/{figure}" for name in self.conditions for figure in figures]
+        return [*(f"worst_{name}" for name in metrics), "worst_drop", *each]
 
     def prepare(self, current: Pass) -> None:
         for reference in self._references.values():
@@ -93,105 +100,114 @@ class Interventions(Observer):
         if not isinstance(batch.inputs, Tensor):
             raise TypeError("Interventions needs the inputs as a tensor. Point Recorder(inputs=...) at one.")
         samples = ConditionBatch(batch.inputs, batch.labels, batch.ids, batch.attributes, batch.regions)
-        columns: dict[str, Any] = {"score": Answers.of(batch.model.task, batch.logits, batch.labels).scores}
+        columns = (
+            {} if batch.task.graded else {"score": answers(batch.task, batch.logits, batch.labels)["score"]}
+        )
 
-        def ask_references(inputs: Tensor, prefix: str) -> None:
+        def ask_references(inputs: Tensor, labels: Tensor, condition: str | None) -> None:
             for key, reference in self._references.items():
-                if reference.run is None:
-                    columns[f"{prefix}prediction@{escape(key)}"] = reference.predictions(
-                        inputs, batch, current
-                    )
+                for name, values in (
+                    reference.answers(inputs, labels, batch, current) if reference.run is None else {}
+                ).items():
+                    columns[_prefix(condition, key) + name] = values
 
         reservoir = current.reservoir(f"{self.name}/examples", _EXAMPLES, stratified=True)
-        pictures: dict[int, dict[str, Any]] = {}
+        views: dict[int, dict[str, View]] = {}
         # Which rows may be shown is settled first, so that only those outlive their condition's turn.
-        reservoir.offer(batch, notes=lambda row: pictures.setdefault(row, {}))
-        ask_references(batch.inputs, "")
+        reservoir.offer(batch, notes=lambda row: views.setdefault(row, {}))
+        ask_references(batch.inputs, batch.labels, None)
         with batch.model.observed():
             before, seed = batch.results.prediction, current.settings.seed
-            for name, changed, after in under_conditions(
+            for one in under_conditions(
                 batch.model, samples, before, self.conditions, current.space, seed, self.batch_size
             ):
-                prefix = f"{escape(name)}/"
-                columns |= {f"{prefix}prediction": after.predictions, f"{prefix}score": after.scores}
-                ask_references(changed, prefix)
-                for row, notes in pictures.items():
-                    notes[name] = (batch.courier.later(changed[row]), int(after.predictions[row]))
+                columns |= {_prefix(one.name) + name: values for name, values in one.columns.items()}
+                ask_references(one.inputs, one.labels, one.name)
+                predicted = batch.task.predict(one.outputs) if views else one.outputs
+                for row, notes in views.items():
+                    notes[one.name] = View.of(batch, row, one.inputs[row], one.labels, predicted, one.columns)
         return columns
 
-    def _column(self, rows: pa.Table, condition: str | None, figure: str) -> np.ndarray:
-        if condition is None and figure == "prediction":
-            return ledger.values(rows, figure)
-        middle = "" if condition is None else f"{escape(condition)}/"
-        return ledger.values(rows, f"{self.name}/{middle}{figure}")
+    def _results(self, rows: pa.Table, condition: str | None, reference: str | None = None) -> Results:
+        own = condition is None and reference is None
+        return results_of(rows, "" if own else f"{self.name}/{_prefix(condition, reference)}")
 
     def report(self, current: Pass) -> Report:
-        rows, report, lines = current.ledger, Report(), []
-        labels, groups = ledger.values(rows, "label"), group_codes(ledger.groups(rows), len(rows))
-        outcomes = {
-            name: Answers(self._column(rows, name, "prediction"), self._column(rows, name, "score"))
-            for name in (None, *self.conditions)
-        }
-        for name in self.conditions:
-            effect = Effect.between(outcomes[None], outcomes[name], labels, groups)
-            figures = {figure: getattr(effect, figure) for figure in _FIGURES}
-            figures |= dict(zip(_PAIRED, (*effect.paired.counts, effect.paired.p_value), strict=True))
-            report.scalars |= {f"{escape(name)}/{figure}": float(value) for figure, value in figures.items()}
-            _, low, high = rate(effect.after.predictions == labels, groups)
-            lines.append({"condition": name, **figures, "accuracy_low": low, "accuracy_high": high})
-            drop, least, most = difference(ledger.correct(rows), effect.after.predictions == labels, groups)
-            if least > _ALARMING_DROP:
-                report.findings[f"{ALARM}{escape(name)}"] = (
-                    f"The condition {name} costs {100 * drop:.0f} points of accuracy ({100 * least:.0f} to "
-                    f"{100 * most:.0f}): {effect.accuracy:.1%} stay right."
+        before, report, lines = current.results(), Report(), list[dict[str, Any]]()
+        metric, clean = before.headline, before.overall()[0]
+        name = metric.name
+        for condition in self.conditions:
+            after = self._results(current.ledger, condition)
+            effect = Effect.between(before, after, f"{self.name}/score")
+            figures = {name: effect.value, f"{name}_drop": effect.drop}
+            figures |= {figure: getattr(effect, figure) for figure in _OF_CLASSES if current.classifies}
+            figures |= dict(zip(_PAIRED, (*effect.paired.counts, effect.p_value), strict=True))
+            report.scalars |= {
+                f"{escape(condition)}/{figure}": float(value) for figure, value in figures.items()
+            }
+            _, low, high = after.overall()
+            lines.append({"condition": condition, **figures, f"{name}_low": low, f"{name}_high": high})
+            drop, least, most = before.lead(after) if metric.sign > 0 else after.lead(before)
+            if least > (_ALARMING_DROP if metric.sign > 0 else _ALARMING_RISE * clean):
+                cost = f"{100 * drop:.0f} points of {metric.title} ({100 * least:.0f} to {100 * most:.0f})"
+                cost = (
+                    cost if metric.sign > 0 else f"{drop:.3g} in {metric.title} ({least:.3g} to {most:.3g})"
                 )
-        lines.sort(key=lambda line: line["accuracy"])
-        report.scalars |= {"worst_accuracy": lines[0]["accuracy"], "worst_drop": lines[0]["accuracy_drop"]}
+                left = (
+                    f"{metric.text(effect.value)} stay right"
+                    if current.classifies
+                    else f"it is {metric.text(effect.value)} then"
+                )
+                report.findings[f"{ALARM}{escape(condition)}"] = (
+                    f"The condition {condition} costs {cost}: {left}."
+                )
+        lines.sort(key=lambda line: np.nan_to_num(metric.sign * line[name], nan=-np.inf))
+        worst = lines[0]
+        report.scalars |= {f"worst_{name}": worst[name], "worst_drop": worst[f"{name}_drop"]}
         caption = (
-            f"Accuracy is {ledger.correct(rows).mean():.3f} on the {len(rows)} unchanged samples. The most "
-            "damaging condition comes first. Score change is that of the true class's probability."
+            f"{metric.heading} is {clean:.4g} on the {len(before)} unchanged samples. The most damaging "
+            "condition comes first."
         )
+        flips = f", and {worst['flip_rate']:.0%} of the predictions flip" if current.classifies else ""
         report.findings["worst"] = (
-            f"The most damaging condition is {lines[0]['condition']}: accuracy {lines[0]['accuracy']:.1%}, "
-            f"and {lines[0]['flip_rate']:.0%} of the predictions flip."
+            f"The most damaging condition is {worst['condition']}: {metric.title} "
+            f"{metric.text(worst[name])}{flips}."
         )
+        caption += " Score change is that of the true class's probability." * current.classifies
         report.tables["table"] = Table(caption, pa.Table.from_pylist(lines))
-        self._add_matrices(report, current, labels)
+        self._add_matrices(report, current, metric)
         if current.has_pictures:
             self._add_examples(report, current)
         return report
 
-    def _accuracies(self, current: Pass, labels: np.ndarray, key: str | None) -> list[float]:
-        """Return a model's accuracy unchanged and under each condition; NaN where a stored run lacks one."""
-        rows, figure = current.ledger, "prediction" if key is None else f"prediction@{escape(key)}"
+    def _headlines(self, current: Pass, key: str | None) -> list[float]:
+        """Return a model's headline unchanged and under each condition; NaN where a stored run lacks one."""
+        rows = current.ledger
         if key is not None and (reference := self._references[key]).run is not None:
-            rows, figure = reference.stored_ledger(current), "prediction"
+            rows, key = reference.stored_ledger(current), None
             if current.rehearsal:
                 return [math.nan] * (len(self.conditions) + 1)
             rows = ledger.align(current.ledger, rows, reference.title)
-        return [
-            float(np.mean(self._column(rows, name, figure) == labels))
-            if name is None or f"{self.name}/{escape(name)}/{figure}" in rows.column_names
-            else math.nan
-            for name in (None, *self.conditions)
-        ]
+        each = (self._results(rows, condition, key) for condition in (None, *self.conditions))
+        return [one.overall()[0] if one.has("prediction") else math.nan for one in each]
 
-    def _add_matrices(self, report: Report, current: Pass, labels: np.ndarray) -> None:
-        names, now = [_UNCHANGED, *self.conditions], self._accuracies(current, labels, None)
-        models = [
-            (_THIS_MODEL, now),
-            *((key, self._accuracies(current, labels, key)) for key in self._references),
-        ]
+    def _add_matrices(self, report: Report, current: Pass, metric: Metric) -> None:
+        names, now = [_UNCHANGED, *self.conditions], self._headlines(current, None)
+        models = [(_THIS_MODEL, now), *((key, self._headlines(current, key)) for key in self._references)]
         epochs = []
         for entry in evenly_spaced([*self.history(current), None], _MOST_EPOCHS)[:-1]:
             tag = f"{self.name}/{current.stage}/condition_matrix_table"
             if (earlier := self.recall(entry, methodcaller("table", tag), needed=False)) is not None:
                 known = dict(zip(earlier.column(0).to_pylist(), earlier.column(1).to_pylist(), strict=True))
                 epochs.append((str(entry["epoch"]), [known.get(name, math.nan) for name in names]))
-        title = f"Accuracy under each condition, epoch {current.epoch}"
-        report.figures["condition_matrix"] = _matrix(title, "", names, models)
+        title = f"{metric.heading} under each condition, epoch {current.epoch}"
+        report.figures["condition_matrix"] = _matrix(title, "", metric, names, models)
         report.figures["condition_matrix_by_epoch"] = _matrix(
-            "Accuracy under each condition, by epoch", "epoch", names, [*epochs, (str(current.epoch), now)]
+            f"{metric.heading} under each condition, by epoch",
+            "epoch",
+            metric,
+            names,
+            [*epochs, (str(current.epoch), now)],
         )
         table = pa.table(
             [names, *(values for _, values in models)], ["condition", *(key for key, _ in models)]
@@ -203,11 +219,8 @@ class Interventions(Observer):
         for number, part in enumerate(chunks(len(names), _CONDITIONS_PER_SHEET)):
             rows = []
             for sample in current.kept(f"{self.name}/examples"):
-                views = [(sample.inputs, sample.prediction), *(sample.notes[name] for name in names[part])]
-                thumbnails = [
-                    prediction_thumbnail(current, picture(x, current.space, sample.inputs), sample.label, p)
-                    for x, p in views
-                ]
+                views = [unchanged(sample), *(sample.notes[name] for name in names[part])]
+                thumbnails = [view.thumbnail(current, sample) for view in views]
                 rows.append([Thumbnail(None, identity_lines(current, sample)), *thumbnails])
             name = f"examples_{number + 1}" if number else "examples"
             report.figures[name] = report.evidence[name] = Sheet(
@@ -218,8 +231,17 @@ class Interventions(Observer):
             )
 
 
-def _matrix(title: str, label: str, rows: list[str], columns: list[tuple[str, list[float]]]) -> Matrix:
+def _prefix(condition: str | None, reference: str | None = None) -> str:
+    """Return how the names of the columns of one model's predictions under one condition begin."""
+    own = f"{escape(condition)}/"
+    return own if reference is None else f"reference/{escape(reference)}/{own}"
+
+
+def _matrix(
+    title: str, label: str, metric: Metric, rows: list[str], columns: list[tuple[str, list[float]]]
+) -> Matrix:
     shades = np.array([values for _, values in columns]).T
-    digits = 3 if len(columns) <= 4 else 2
-    texts = [["not run" if math.isnan(value) else f"{value:.{digits}f}" for value in row] for row in shades]
+    form = f".{3 if len(columns) <= 4 else 2}f" if metric.sign > 0 else ".3g"
+    texts = [["not run" if math.isnan(value) else f"{value:{form}}" for value in row] for row in shades]
+    shades = shades if metric.sign > 0 else shades / (np.nanmax(shades, initial=0) or 1)
     return Matrix(title, "condition", label, rows, [name for name, _ in columns], shades, texts)

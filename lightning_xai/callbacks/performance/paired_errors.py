@@ -12,56 +12,66 @@ from lightning_xai.callbacks.base import Observer
 from lightning_xai.callbacks.galleries import GALLERY_SIZE, gallery
 from lightning_xai.callbacks.performance.slice_metrics import shared_slicer
 from lightning_xai.callbacks.performance.slicer import SliceBy, Slicer
+from lightning_xai.callbacks.recorder import headlines
 from lightning_xai.callbacks.references import Reference, ReferenceSource
 from lightning_xai.engine.observer import entry_of
 from lightning_xai.engine.passes import Pass
 from lightning_xai.engine.ranks import on_first_rank
 from lightning_xai.engine.samples import Batch
 from lightning_xai.records import ledger
-from lightning_xai.records.columns import group_codes, id_keys, to_numpy
+from lightning_xai.records.columns import id_keys
 from lightning_xai.records.ledger import PAIRING_COLUMNS
-from lightning_xai.records.pairing import PairedTable, paired_by_slice, paired_errors
+from lightning_xai.records.pairing import PairedTable
 from lightning_xai.records.report import Report, Table
+from lightning_xai.records.results.base import Pairing, Results
+from lightning_xai.records.results.tasks import results_of
 from lightning_xai.records.run import StoredPass
 
 CELLS = ("both_right", "only_current", "only_reference", "both_wrong")
 _GALLERIES = {  # named so that TensorBoard, which sorts by name, shows the both-wrong gallery first
-    "both_wrong": ("Both wrong", "Check these labels. The most confident first."),
-    "only_current": ("Only this model is right", "The most confident first."),
-    "only_reference": ("Only the reference is right", "The most confident first."),
+    "both_wrong": ("Both wrong", "Check these labels. "),
+    "only_current": ("Only this model is right", ""),
+    "only_reference": ("Only the reference is right", ""),
 }
 _LISTED_IDS = 30
 
 
 @dataclass(frozen=True)
 class _Earlier:
-    """A stored ledger to compare with, and the sorted keys of its errors."""
+    """A stored ledger to compare with, the sorted keys of its flawed samples, and the error of each."""
 
     title: str
     rows: pa.Table
+    keys: np.ndarray
     errors: np.ndarray
 
     @staticmethod
     def of(title: str, rows: pa.Table) -> "_Earlier":
-        rows = rows.select([name for name in PAIRING_COLUMNS if name in rows.column_names])
-        return _Earlier(title, rows, np.sort(id_keys(ledger.column(rows, "id"))[~ledger.correct(rows)]))
+        classifies = ledger.task(rows) == ledger.CLASSIFICATION
+        rows = rows.select(
+            [name for name in ledger.own_columns(rows) if name in PAIRING_COLUMNS or not classifies]
+        )
+        errors = ~ledger.correct(rows) if classifies else ledger.values(rows, "loss")
+        keys, errors = id_keys(ledger.column(rows, "id"))[errors != 0], errors[errors != 0]
+        return _Earlier(title, rows, np.sort(keys), np.append(errors[np.argsort(keys)], 0))
 
-    def was_wrong(self, ids: pa.Array) -> np.ndarray:
-        keys = id_keys(ids)
-        return np.searchsorted(self.errors, keys, "right") > np.searchsorted(self.errors, keys)
+    def errors_of(self, ids: pa.Array) -> np.ndarray:
+        places = np.searchsorted(self.keys, keys := id_keys(ids))
+        return np.where(np.searchsorted(self.keys, keys, "right") > places, self.errors[places], 0)
 
 
 @dataclass
 class _Pairing:
     earlier: _Earlier | None = None
+    other: Results | None = None  # the reference's predictions, in the order of the ledger
 
 
 class PairedErrors(Observer):
-    """Which samples this model and a reference get right, by id, with an exact McNemar test.
+    """Which samples this model and a reference get right, by id, with a paired test of the task's headline.
 
     Args:
-        reference: `"previous"` (the last pass), `"best"` (the most accurate earlier pass), a model, the path
-            of a checkpoint of this model, or a stored run or its log directory.
+        reference: `"previous"` (the last pass), `"best"` (the earlier pass with the best headline), a model,
+            the path of a checkpoint of this model, or a stored run or its log directory.
         by: Slices, as in `SliceMetrics`. By default that callback's, or else the classes.
         every_n_epochs: As for every callback.
         name: As for every callback.
@@ -96,19 +106,22 @@ class PairedErrors(Observer):
         return self._slicer.attributes() if self._slicer else ()
 
     def scalar_names(self, trainer: Trainer) -> list[str]:
-        return [*CELLS, "p_value", "accuracy_change"]
+        return [*CELLS, "p_value", *(f"{name}_change" for name in headlines(trainer))]
 
     def remember(self, stored: StoredPass) -> None:
         if self._own_pass is None:
             return
-        accuracy = float(ledger.correct(stored.ledger()).mean()) if self._own_pass == "best" else 0.0
+        merit = 0.0
+        if self._own_pass == "best":
+            results = results_of(stored.ledger())
+            merit = float(np.nan_to_num(results.headline.sign * results.overall()[0], nan=-np.inf))
         kept = self.state.get("passes", {})
         if (
             self._own_pass == "previous"
             or stored.stage not in kept
-            or accuracy > kept[stored.stage][0]["accuracy"]
+            or merit > kept[stored.stage][0]["accuracy"]
         ):
-            entry = entry_of(stored) | {"accuracy": accuracy}
+            entry = entry_of(stored) | {"accuracy": merit}
             self.state["passes"] = kept | {stored.stage: [entry]}
 
     def prepare(self, current: Pass) -> None:
@@ -129,62 +142,80 @@ class PairedErrors(Observer):
         return None
 
     def measure(self, batch: Batch, current: Pass) -> Mapping[str, Any]:
-        columns = {}
+        columns, graded = {}, batch.task.graded
         if self._reference is not None and self.calls_model:
-            columns["reference"] = to_numpy(self._reference.predictions(batch.inputs, batch, current))
-            was_wrong = columns["reference"] != batch.results.label
+            own = self._reference.answers(batch.inputs, batch.labels, batch, current)
+            columns = {f"other/{name}": values for name, values in own.items()}
+            before = own["loss"] if graded else own["prediction"] != batch.results.label
         elif earlier := current.state(self.name, _Pairing).earlier:
-            was_wrong = earlier.was_wrong(batch.ids)
+            before = earlier.errors_of(batch.ids)
         else:
             return {}
-        cells = 2 * batch.wrong + was_wrong
-        for name in _GALLERIES:
-            reservoir = current.reservoir(f"{self.name}/{name}", GALLERY_SIZE, use="show")
-            reservoir.offer(batch, cells == CELLS.index(name), -batch.results.confidence)
+        now, sure = batch.results.loss if graded else batch.wrong, -batch.results.confidence
+        # Where errors have degrees, the tolerance is known only at the end, so the clearest cases are kept.
+        cases = (np.minimum(now, before) > 0, -np.minimum(now, before) if graded else sure)
+        gains = (
+            (now < before, now - before if graded else sure),
+            (now > before, before - now if graded else sure),
+        )
+        for name, (where, priority) in zip(_GALLERIES, (cases, *gains), strict=True):
+            current.reservoir(f"{self.name}/{name}", GALLERY_SIZE, use="show").offer(batch, where, priority)
         return columns
 
     def derive(self, current: Pass) -> Mapping[str, Any]:
-        rows = current.ledger
-        if earlier := current.state(self.name, _Pairing).earlier:
-            reference = ledger.values(ledger.align(rows, earlier.rows, earlier.title), "prediction")
+        rows, state = current.ledger, current.state(self.name, _Pairing)
+        if state.earlier is not None:
+            aligned = ledger.align(rows, state.earlier.rows, state.earlier.title)
+            state.other = results_of(aligned.replace_schema_metadata(rows.schema.metadata))
         elif self.calls_model:
-            reference = ledger.values(rows, f"{self.name}/reference")
+            state.other = current.results(f"{self.name}/other/")
         else:
             return {}
-        cells = 2 * ~ledger.correct(rows) + (reference != ledger.values(rows, "label"))
-        return {"reference": reference, "cell": pa.array(CELLS).take(cells)}
+        cells = 2 * ~ledger.correct(rows) + ~state.other.correct
+        dropped = {
+            name.partition("/")[2]: None
+            for name in rows.column_names
+            if name.startswith(f"{self.name}/other/")
+        }
+        return dropped | {"reference": state.other.values("prediction"), "cell": pa.array(CELLS).take(cells)}
 
     def report(self, current: Pass) -> Report:
-        slices = shared_slicer(current.trainer, self._slicer).partitions(current)
-        if (other := current.state(self.name, _Pairing).earlier or self._reference) is None or (
-            f"{self.name}/cell" not in current.ledger.column_names
-        ):
-            return Report()
-        rows, title = current.ledger, other.title
-        now = ledger.correct(rows)
-        then = ledger.values(rows, f"{self.name}/reference") == ledger.values(rows, "label")
-        groups = group_codes(ledger.groups(rows), len(rows))
-        overall = paired_errors(now, then, groups=groups)
-        per_slice = [
-            {"slice": name, **_figures(table)}
-            for partition in slices
-            for name, table in zip(
-                partition.titles, paired_by_slice(now, then, partition.codes, groups), strict=True
-            )
-        ]
-        per_slice.sort(key=lambda row: row["accuracy_change"])
-        test = "McNemar's exact test" if groups is None else "an exact test by group"
-        caption = f"Against {title}. P-values are from {test}, not corrected for the number of slices."
-        report = Report({name: float(value) for name, value in _figures(overall).items()})
-        report.tables["table"] = Table(
-            caption, pa.Table.from_pylist([{"slice": "all", **_figures(overall)}, *per_slice])
+        slices, state = (
+            shared_slicer(current.trainer, self._slicer).partitions(current),
+            current.state(self.name, _Pairing),
         )
-        report.tables["ids"] = self._ids(overall, rows)
-        for name, (heading, rule) in _GALLERIES.items():
-            rule = f"{report.scalars[name]:.0f} samples, against {title}. {rule}"
-            report.include(
-                gallery(current, current.kept(f"{self.name}/{name}"), f"gallery_{name}", heading, rule)
-            )
+        if (source := state.earlier or self._reference) is None or state.other is None:
+            return Report()
+        results, title = current.results(), source.title
+        overall, change = (
+            results.pair(state.other, np.arange(len(results))),
+            f"{results.headline.name}_change",
+        )
+        per_slice = [
+            {"slice": name, **_figures(results.pair(state.other, rows), change)}
+            for partition in slices
+            for name, rows in zip(partition.titles, partition.members(), strict=True)
+        ]
+        per_slice.sort(key=lambda row: np.nan_to_num(results.headline.sign * row[change]))
+        test = (
+            results.test
+            if results.groups is None
+            else f"{'an exact' if current.classifies else 'a paired'} test by group"
+        )
+        caption = f"Against {title}. P-values are from {test}, not corrected for the number of slices."
+        report = Report({name: float(value) for name, value in _figures(overall, change).items()})
+        report.tables["table"] = Table(
+            caption, pa.Table.from_pylist([{"slice": "all", **_figures(overall, change)}, *per_slice])
+        )
+        report.tables["ids"] = self._ids(overall.table, current.ledger)
+        for name, (heading, advice) in _GALLERIES.items():
+            kept = current.kept(f"{self.name}/{name}")
+            if not current.classifies:
+                cells = overall.table.cells[current.places(kept)]
+                kept = [sample for sample, cell in zip(kept, cells, strict=True) if CELLS[cell] == name]
+            order = "The most confident first." if current.classifies else "The clearest first."
+            rule = f"{report.scalars[name]:.0f} samples, against {title}. {advice}{order}"
+            report.include(gallery(current, kept, f"gallery_{name}", heading, rule))
         return report
 
     def _ids(self, overall: PairedTable, rows: pa.Table) -> Table:
@@ -202,10 +233,9 @@ class PairedErrors(Observer):
         return Table(caption, pa.Table.from_pylist(listed))
 
 
-def _figures(table: PairedTable) -> dict[str, Any]:
-    change = (table.only_a - table.only_b) / sum(table.counts)
+def _figures(paired: Pairing, change: str) -> dict[str, Any]:
     return {
-        **dict(zip(CELLS, table.counts, strict=True)),
-        "accuracy_change": change,
-        "p_value": table.p_value,
+        **dict(zip(CELLS, paired.table.counts, strict=True)),
+        change: paired.a - paired.b,
+        "p_value": paired.p_value,
     }

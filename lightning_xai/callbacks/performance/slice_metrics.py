@@ -11,6 +11,7 @@ from lightning.pytorch import Trainer
 
 from lightning_xai.callbacks.base import Observer
 from lightning_xai.callbacks.performance.slicer import SliceBy, Slicer
+from lightning_xai.callbacks.recorder import headlines, possible_tasks
 from lightning_xai.engine.observer import observers_of
 from lightning_xai.engine.passes import Pass
 from lightning_xai.engine.samples import Batch
@@ -19,6 +20,7 @@ from lightning_xai.functional.slices.metrics import (
     DEFAULT_MIN_COUNT,
     FIGURES,
     confusion_matrix,
+    results_table,
     slice_metrics,
     worst_slice,
 )
@@ -26,6 +28,8 @@ from lightning_xai.functional.slices.partitions import Partition
 from lightning_xai.records import ledger
 from lightning_xai.records.names import escape
 from lightning_xai.records.report import Matrix, Report, Table
+from lightning_xai.records.results.base import Results
+from lightning_xai.records.results.classification import ClassificationResults
 from lightning_xai.stats.intervals import check_confidence
 from lightning_xai.tasks.classification.task import log_probabilities
 
@@ -33,13 +37,13 @@ _MOST_DRAWN_CLASSES = 20
 
 
 class SliceMetrics(Observer):
-    """Accuracy, precision, recall and F1 on each slice of the data, with counts and intervals.
+    """The task's metrics on each slice of the data, with counts and intervals.
 
     Args:
         by: A list of: an attribute's name; `{name: edges}` or `{name: count}` to bin a number;
             `{name: predicate}`, a function of the ledger's columns; a tuple of these to cross them.
             By default `"label"`, the true class.
-        metrics: torchmetrics objects, as a list or by name.
+        metrics: For classification: torchmetrics objects, as a list or by name.
         min_count: A slice with fewer samples is marked, and counts with the upper end of its interval.
         confidence: The level of the intervals.
         resamples: Bootstrap draws for the intervals of `metrics`; 0 leaves these out.
@@ -64,25 +68,51 @@ class SliceMetrics(Observer):
         check_confidence(confidence)
         self.slicer, self.metrics = Slicer(by, min_count), name_metrics(metrics)
         self.confidence, self.resamples = confidence, resamples
+        self.tasks = ("classification",) if self.metrics else None
 
     def wanted_attributes(self) -> Iterable[str]:
         return self.slicer.attributes()
 
     def scalar_names(self, trainer: Trainer) -> list[str]:
-        figures = [*FIGURES, *(escape(name) + suffix for name in self.metrics for suffix in ("", "_{}"))]
+        kinds = possible_tasks(trainer)
+        figures = [
+            *(FIGURES if ClassificationResults in kinds else ()),
+            *(one.name for kind in kinds for one in kind.metrics),
+        ]
+        figures += [*(escape(name) + suffix for name in self.metrics for suffix in ("", "_{}"))]
         per_slice = [f"{key}/{figure}" for key in self.slicer.key_patterns() for figure in figures]
-        return ["worst_accuracy", "worst_gap", *per_slice]
+        return [*(f"worst_{name}" for name in headlines(trainer)), "worst_gap", *per_slice]
 
     def measure(self, batch: Batch, current: Pass) -> Mapping[str, Any]:
         return {"probabilities": log_probabilities(batch.logits).exp().float()} if self.metrics else {}
 
     def report(self, current: Pass) -> Report:
+        results, partitions = current.results(), self.slicer.partitions(current)
+        if current.classifies:
+            table = self._of_classes(current, partitions)
+        else:
+            table = results_table(results, partitions, self.slicer.min_count, self.confidence)
+        figures = [name for name in table.column_names if f"{name}_low" in table.column_names]
+        report = slice_report(table.drop_columns(["classes"] * current.classifies), figures, results)
+        report.columns |= slice_keys(partitions)
+        level = f"In brackets: {self.confidence:.0%} intervals{', by group' * (results.groups is not None)}."
+        report.remark(level)
+        if worst := worst_slice(table):
+            value = results.headline.text(worst[results.headline.name])
+            value += " of" if current.classifies else f" {results.headline.title} on"
+            report.findings["worst"] = f"The worst slice is {worst['slice']}: {value} {worst['count']:,}."
+        if current.classifies:
+            report.tables["classes"] = Table(f"Each class within each slice. {level}", _by_class(table))
+            report.figures["confusion"] = _confusion(
+                results.values("prediction"), results.values("label"), current
+            )
+        return report
+
+    def _of_classes(self, current: Pass, partitions: list[Partition]) -> pa.Table:
         rows = current.ledger
-        predictions, labels = ledger.values(rows, "prediction"), ledger.values(rows, "label")
-        partitions = self.slicer.partitions(current)
-        table = slice_metrics(
-            predictions,
-            labels,
+        return slice_metrics(
+            ledger.values(rows, "prediction"),
+            ledger.values(rows, "label"),
             partitions,
             groups=ledger.groups(rows),
             metrics=self.metrics,
@@ -93,22 +123,6 @@ class SliceMetrics(Observer):
             resamples=0 if current.rehearsal else self.resamples,
             seed=current.settings.seed,
         )
-        figures = [name for name in table.column_names if f"{name}_low" in table.column_names]
-        report = slice_report(table.drop_columns("classes"), figures, float(np.mean(predictions == labels)))
-        report.columns |= slice_keys(partitions)
-        level = (
-            f"In brackets: {self.confidence:.0%} intervals{', by group' * ('groups' in table.column_names)}."
-        )
-        report.tables["table"] = Table(
-            f"{report.tables['table'].caption} {level}", report.tables["table"].rows
-        )
-        if worst := worst_slice(table):
-            report.findings["worst"] = (
-                f"The worst slice is {worst['slice']}: {worst['accuracy']:.1%} of {worst['count']:,}."
-            )
-        report.tables["classes"] = Table(f"Each class within each slice. {level}", _by_class(table))
-        report.figures["confusion"] = _confusion(predictions, labels, current)
-        return report
 
 
 def slice_keys(partitions: Iterable[Partition]) -> dict[str, pa.Array]:
@@ -121,25 +135,30 @@ def slice_keys(partitions: Iterable[Partition]) -> dict[str, pa.Array]:
     }
 
 
-def slice_report(table: pa.Table, figures: Iterable[str], overall: float) -> Report:
-    """Return a per-slice table, worst first, with its figures, its worst accuracy and that one's gap."""
-    worst = worst_slice(table)
-    lowest = math.nan if worst is None else worst["judged"]
-    scalars = {"worst_accuracy": lowest, "worst_gap": overall - lowest}
+def slice_report(table: pa.Table, figures: Iterable[str], results: Results) -> Report:
+    """Return a per-slice table, worst first, with its figures, its worst headline and that one's gap."""
+    metric, overall = results.headline, results.overall()[0]
+    worst, better = worst_slice(table, metric.name), "high" if metric.sign > 0 else "low"
+    judged = math.nan if worst is None or math.isnan(overall) else worst["judged"]
+    scalars = {f"worst_{metric.name}": judged, "worst_gap": metric.sign * (overall - judged)}
     for figure in figures:
         for key, value in zip(table["key"].to_pylist(), np.asarray(table[figure]).tolist(), strict=True):
             scalars[f"{key}/{escape(figure)}"] = value
     caption = "Every slice is small, so none is the worst."
     if worst is not None:
-        caption = (
-            f"Worst slice: {worst['slice']}, with accuracy {'at most ' * worst['small']}{lowest:.3f} on "
-            f"{worst['count']} samples, against {overall:.3f} overall. A small slice counts with the upper "
-            "end of its interval."
+        form, (bound, end) = (
+            ".3f" if metric.sign > 0 else ".4g",
+            ("at most ", "upper") if metric.sign > 0 else ("at least ", "lower"),
         )
-    ordered = table.take(
-        pc.sort_indices(pc.if_else(table["small"], table["accuracy_high"], table["accuracy"]))
+        caption = (
+            f"Worst slice: {worst['slice']}, with {metric.title} {bound * worst['small']}{judged:{form}} on "
+            f"{worst['count']} samples, against {overall:{form}} overall. A small slice counts with the "
+            f"{end} end of its interval."
+        )
+    merits = pc.multiply(
+        pc.if_else(table["small"], table[f"{metric.name}_{better}"], table[metric.name]), metric.sign
     )
-    return Report(scalars, tables={"table": Table(caption, ordered)})
+    return Report(scalars, tables={"table": Table(caption, table.take(pc.sort_indices(merits)))})
 
 
 def shared_slicer(trainer: Trainer, own: Slicer | None) -> Slicer:

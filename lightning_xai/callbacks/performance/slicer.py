@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from lightning_xai.engine.passes import Pass
 from lightning_xai.functional.slices.metrics import DEFAULT_MIN_COUNT
-from lightning_xai.functional.slices.partitions import Partition, by_class, by_value, cross
+from lightning_xai.functional.slices.partitions import Partition, by_label, by_value, cross
 from lightning_xai.records import ledger
 from lightning_xai.records.columns import check_length
 from lightning_xai.records.names import check_count, escape, suggest
@@ -63,7 +63,7 @@ class _Cut:
             check_length(f"Predicate {self.name!r}", len(partition.codes), len(table))
             return partition
         if self.name == "label" and self.how is None:
-            return by_class(ledger.values(table, "label"), current.class_names)
+            return by_label(ledger.values(table, "label"), current.task, current.class_names)
         return by_value(self.name, ledger.column(table, _known(self.name, table)), self.how)
 
 

@@ -38,9 +38,13 @@ function useView(question, version) {
 }
 
 const source = (picture) => `data:image/jpeg;base64,${picture.jpeg ?? REPORT.pictures[picture.shared]}`;
-const fixed = (value, digits = 3) => (value == null ? "undefined" : value.toFixed(digits).replace(/^-(?=[0.]+$)/, ""));
+const fixed = (value, digits = 3) => {
+  if (value == null) return "undefined";
+  const tiny = digits > 2 && Math.abs(value) > 1e-12 && Math.abs(value) < 5e-4; // as an error in a small unit is
+  return tiny ? value.toExponential(1) : value.toFixed(digits).replace(/^-(?=[0.]+$)/, "");
+};
 const whole = (count) => count.toLocaleString("en");
-const pValue = (value) => (value < 0.0001 ? "< 0.0001" : fixed(value, 4));
+const pValue = (value) => (value == null ? "undefined" : value < 0.0001 ? "< 0.0001" : value.toFixed(4));
 const named = (summary, ...kinds) => Object.keys(summary.callbacks).filter((name) => kinds.includes(summary.callbacks[name]));
 
 function passTitle(passes, one) {

@@ -7,7 +7,7 @@ function Probe({ probe, opacity, run }) {
     ${probe.map && html`<span class="layers"><img src=${source(probe.picture)} alt="" /><img class="map" src=${source(probe.map)} alt="" style=${{ opacity }} /></span>`}
     <figcaption>
       ${run && html`<span class="note run" title=${run}>${run}</span>`}
-      <${Prediction} right=${probe.label === probe.prediction} prediction=${probe.prediction} />
+      <${Prediction} right=${probe.right} prediction=${probe.prediction} />
       <span class="note">${probe.empty ? "empty map" : probe.drift != null && `drift ${fixed(probe.drift)}`}</span>
     </figcaption>
     ${probe.card && !probe.map && html`<${Card} card=${probe.card} />`}
@@ -53,7 +53,7 @@ function Explanations({ at }) {
     <${Panel} wide title=${answer?.caption || method} action=${controls} note=${theirs?.error && `${beside.name} has no ${method} in that pass.`}>
       ${!here.includes(method) ? html`<${Empty}>${method} did not run in this pass.<//>` : html`<${Answer} of=${answer}>${() => html`
         <div class="gallery probes ${probes[0].map ? "" : "cards"}">${probes.map((probe) => html`<div class="pair" key=${probe.id}>
-          <p><span class="note">id ${probe.id}</span> is ${probe.label}</p>
+          <p><span class="note">id ${probe.id}</span> ${probe.label}</p>
           <div class="sides"><${Probe} probe=${probe} opacity=${opacity} run=${theirs?.probes && at.run.name} />
             ${theirs?.probes && html`<${Probe} probe=${theirs.probes.find(({ id, label }) => id === probe.id && label === probe.label)} opacity=${opacity} run=${beside.name} />`}</div>
         </div>`)}</div>`}<//>`}

@@ -16,16 +16,17 @@ function Paired({ at }) {
   const other = run.passes.find((one) => one.number === at.againstNumber) ?? (run === at.run ? previous : counterpart(at, run));
   const both = [at.run.name, at.number, run.name, other.number];
   const answer = useView(["paired", ...both]);
+  const { name: metric, title } = at.summary.headline;
   const cell = at.cell ?? "both_wrong";
   const pickers = html`<span class="controls">
     <${Picker} label="Run B" value=${run.name} options=${at.runs.map(({ name }) => [name, name])} set=${(against) => at.go({ against, againstNumber: null })} />
     <${Picker} label="Pass B" value=${other.number} set=${(againstNumber) => at.go({ against: run.name, againstNumber })}
       options=${run.passes.map((one) => [one.number, `${one.stage}, ${passTitle(run.passes, one)}`])} />
   </span>`;
-  const columns = [textColumn("slice"), numberColumn("count", "count", whole), numberColumn("A", "accuracy_a", fixed),
-    numberColumn("B", "accuracy_b", fixed), numberColumn("A - B", "difference", fixed), numberColumn("only A", "only_a", whole),
+  const columns = [textColumn("slice"), numberColumn("count", "count", whole), numberColumn("A", `${metric}_a`, fixed),
+    numberColumn("B", `${metric}_b`, fixed), numberColumn("A - B", "difference", fixed), numberColumn("only A", "only_a", whole),
     numberColumn("only B", "only_b", whole), numberColumn("p", "p_value", pValue)];
-  const accuracy = (value) => (value == null ? "not run" : fixed(value));
+  const ifRun = (value) => (value == null ? "not run" : fixed(value));
   const ifPaired = (format) => (value) => (value == null ? "" : format(value));
   return html`
     <${Panel} title="A is the chosen pass" action=${pickers}>
@@ -33,10 +34,10 @@ function Paired({ at }) {
         <div class="cells">${Object.entries(CELL_TITLES).map(([name, title]) => html`
           <button class="cell ${name}" aria-pressed=${name === cell} onClick=${() => at.go({ cell: name })}><b>${whole(cells[name])}</b>${title}</button>`)}
         </div>
-        <p class="note">Accuracy by slice. P-values are exact, respect groups, and are not corrected for the number of slices.</p>
+        <p class="note">${title} by slice. P-values are from ${at.summary.test}, respect groups, and are not corrected for the number of slices.</p>
         <${Grid} rows=${slices} columns=${columns} />
         ${conditions.length > 0 && html`<p /><${Grid} rows=${conditions}
-          columns=${[textColumn("condition"), numberColumn("A", "accuracy_a", accuracy), numberColumn("B", "accuracy_b", accuracy),
+          columns=${[textColumn("condition"), numberColumn("A", `${metric}_a`, ifRun), numberColumn("B", `${metric}_b`, ifRun),
             numberColumn("A - B", "difference", ifPaired(fixed)), numberColumn("95% from", "difference_low", ifPaired(fixed)),
             numberColumn("to", "difference_high", ifPaired(fixed)), numberColumn("p", "p_value", ifPaired(pValue))]} />`}`}<//>
     <//>

@@ -13,7 +13,7 @@ function Gallery({ question, prefixes = [] }) {
         ${sample.picture && html`<img src=${source(sample.picture)} alt="" />`}
         ${sample.text && html`<blockquote>${sample.text}</blockquote>`}
         <figcaption>
-          <span class="note">id ${sample.id}</span><span>is ${sample.label}</span>
+          <span class="note">id ${sample.id}</span><span>${sample.label}</span>
           ${sample.predictions.map((one, index) => html`<${Prediction} ...${one} prefix=${prefixes[index]} />`)}
         </figcaption>
       </figure>`)}
@@ -21,7 +21,24 @@ function Gallery({ question, prefixes = [] }) {
     <${Pager} page=${page} of=${answer} set=${setPage} />`}<//>`;
 }
 
+function Scatter({ plot }) {
+  const [width, height, left, bottom] = [520, 260, 64, 40];
+  const range = (values) => [Math.min(...values), Math.max(...values)];
+  const [xs, ys] = [range(plot.x), range([...plot.y, ...range(plot.x).map((x) => plot.slope * x)])];
+  const across = (x) => left + ((x - xs[0]) / (xs[1] - xs[0] || 1)) * (width - left - 24);
+  const up = (y) => height - bottom - ((y - ys[0]) / (ys[1] - ys[0] || 1)) * (height - bottom - 10);
+  const ticks = ([low, high]) => [0, 0.25, 0.5, 0.75, 1].map((share) => low + share * (high - low));
+  return html`<svg class="scatter" viewBox="0 0 ${width} ${height}" role="img" aria-label=${plot.title}>
+    ${plot.x.map((x, index) => html`<circle cx=${across(x)} cy=${up(plot.y[index])} r="2.2" />`)}
+    <line x1=${across(xs[0])} y1=${up(plot.slope * xs[0])} x2=${across(xs[1])} y2=${up(plot.slope * xs[1])} />
+    ${ticks(xs).map((x) => html`<text x=${across(x)} y=${height - 24} text-anchor="middle">${+x.toPrecision(3)}</text>`)}
+    ${ticks(ys).map((y) => html`<text x=${left - 8} y=${up(y) + 4} text-anchor="end">${+y.toPrecision(3)}</text>`)}
+    <text x=${(width + left) / 2} y=${height - 4} text-anchor="middle">${plot.x_label}</text>
+  </svg>`;
+}
+
 function Sheet({ sheet }) {
+  if (sheet.slope != null) return html`<${Panel} title=${sheet.title} note=${sheet.y_label}>${sheet.x.length > 0 && html`<${Scatter} plot=${sheet} />`}<//>`;
   if (sheet.x) return html`<${Panel} title=${sheet.title} note=${sheet.y_label}>
     <${Chart} unit x=${sheet.x} ticks=${sheet.x.map((value) => fixed(value, 2))} xLabel=${sheet.x_label} lines=${Object.entries(sheet.lines)} />
   <//>`;

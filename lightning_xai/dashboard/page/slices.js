@@ -6,7 +6,7 @@ function sliceColumns(row) {
     ...["count", "groups"].filter((name) => name in row).map((name) => numberColumn(name, name, whole)),
     ...figures.map((name) => ({
       ...textColumn(name),
-      show: (one) => html`<${Interval} value=${one[name]} low=${one[`${name}_low`]} high=${one[`${name}_high`]} />`,
+      show: (one) => html`<${Interval} name=${name} value=${one[name]} low=${one[`${name}_low`]} high=${one[`${name}_high`]} />`,
     })),
   ];
 }
@@ -28,7 +28,7 @@ function Slices({ at }) {
         <${Grid} rows=${rows.filter((row) => row.slice.toLowerCase().includes(filter.toLowerCase()))} columns=${sliceColumns(rows[0])}
           chosen=${(row) => row === chosen} onRow=${(row) => at.go({ slice: row === chosen ? null : row.key })} />`}<//>`}
     <//>
-    <${Panel} title=${chosen ? `Errors in ${chosen.slice}` : "All errors"} note="Those with a stored preview first, and then the most confident.">
+    <${Panel} title=${chosen ? `Errors in ${chosen.slice}` : "All errors"} note="Those with a stored preview first, and then the ${at.summary.task === "classification" ? "most confident" : "worst"}.">
       <${Gallery} question=${["errors", at.run.name, at.number, chosen ? callback : "", chosen?.key ?? null]} />
     <//>`;
 }

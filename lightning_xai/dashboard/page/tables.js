@@ -10,7 +10,7 @@ function Table({ at, name, only }) {
       const [low, high] = ["low", "high"].map((end) => columns.indexOf(`${title}_${end}`));
       const show = (row) => {
         if (title === "p_value") return pValue(row[index]);
-        if (figures[index]) return html`<${Interval} value=${row[index]} low=${row[low]} high=${row[high]} />`;
+        if (figures[index]) return html`<${Interval} name=${at.summary.task === "regression" && title !== "error_rate" ? "mae" : title} value=${row[index]} low=${row[low]} high=${row[high]} />`;
         return typeof row[index] === "boolean" ? row[index] && "yes" : row[index];
       };
       return [{ title: title.replaceAll("_", " "), value: (row) => row[index], show }];

@@ -1,5 +1,6 @@
 // Pieces that several views use. Preact sets users' text as text, and nothing here sets HTML.
 const LINE_COLOURS = ["#f57c00", "#2f7de1", "#1a9e6b", "#c2408f", "#8a63d2", "#a08400"];
+const IN_UNITS = /^(mae|rmse|bias|spread)/; // figures that are no shares, however small
 
 function Panel({ title, note, action, wide, children }) {
   return html`<section class="panel ${wide ? "wide" : ""}">
@@ -36,10 +37,10 @@ function Pager({ page, of, set }) {
   </p>`;
 }
 
-function Interval({ value, low, high }) {
+function Interval({ value, low, high, name }) {
   if (value == null) return html`<span class="note">undefined</span>`;
   const percent = (share) => `${100 * share}%`;
-  const drawn = low != null && low >= 0 && high <= 1;
+  const drawn = low != null && low >= 0 && high != null && high <= 1 && !IN_UNITS.test(name);
   return html`<span class="interval" title=${low != null && `${fixed(low)} to ${fixed(high)}`}>
     ${fixed(value)}${!drawn && low != null && html` <span class="note">(${fixed(low)} to ${fixed(high)})</span>`}
     ${drawn && html`<span class="track">

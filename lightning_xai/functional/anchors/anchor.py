@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, Literal
 
 import numpy as np
+from torch import Tensor
 
 from lightning_xai.functional.anchors.oracle import Oracle, run_together
 from lightning_xai.functional.anchors.search import Search, Tested
@@ -17,11 +18,11 @@ from lightning_xai.model.batching import chunks
 from lightning_xai.model.pixels import PixelSpace
 from lightning_xai.model.predictor import Model
 from lightning_xai.records.ledger import NO_PREDICTION
-from lightning_xai.records.names import check_count
+from lightning_xai.records.names import check_choice, check_count
 from lightning_xai.records.report import Card
 from lightning_xai.render.html import to_html
 from lightning_xai.render.parts import anchor_card
-from lightning_xai.tasks.base import TaskModel
+from lightning_xai.tasks.base import Task, TaskName
 from lightning_xai.tasks.classification.scores import Outputs
 
 AnchorStatus = Literal["found", "no condition needed", "no anchor found"]
@@ -37,8 +38,8 @@ class Anchor:
         outcome: `"found"`, `"no condition needed"` or `"no anchor found"`.
         conditions: The rule in words, with an entry per part that it is about.
         parts: The indices of those parts.
-        prediction: The class that the model gave to the sample.
-        class_name: Its name.
+        prediction: The class or the value that the model gave to the sample.
+        class_name: It in words.
         precision: The share of fresh samples under the rule that got that prediction too.
         lower_bound: The true precision is at least this, with probability 1 - delta.
         coverage: For rows, the share of the background that meets the whole rule. For images and texts, the
@@ -51,7 +52,7 @@ class Anchor:
     outcome: AnchorStatus
     conditions: tuple[str, ...]
     parts: tuple[int, ...]
-    prediction: int
+    prediction: float
     class_name: str
     precision: float
     lower_bound: float
@@ -123,9 +124,11 @@ def anchors(
     beam: int | None = None,
     budget: int | None = None,
     max_length: int | None = None,
+    tolerance: float | None = None,
     class_names: Sequence[str] | None = None,
     outputs: Outputs | None = None,
     seed: int = 0,
+    task: TaskName = "classification",
     batch_size: int | None = None,
 ) -> list[Anchor]:
     """Find each sample's widest rule with P(precision >= threshold) >= 1 - delta (Ribeiro et al., 2018).
@@ -140,9 +143,12 @@ def anchors(
         budget: The most inputs to ask the model about per sample: by default 5,000 for an image, 20,000 for
             a text and 100,000 for a row.
         max_length: The most parts that a rule may be about.
+        tolerance: For regression, which needs it: how far the first output may move and still count as the
+            same.
         class_names: For printing the rule.
         outputs: As in `lime`.
         seed: As in `lime`.
+        task: `"classification"` or `"regression"`.
         batch_size: As in `lime`.
 
     Example:
@@ -152,8 +158,13 @@ def anchors(
     """
     check_options(threshold, delta, beam, budget, max_length)
     results: list[Anchor] = []
-    with masked(model, inputs, masker, None, outputs, batch_size) as batch:
-        predictions = batch.model.task.predict(batch.logits).tolist()
+    with masked(model, inputs, masker, None, task, outputs, batch_size) as batch:
+        check_choice("task", batch.model.task.name, ("classification", "regression"))
+        if batch.model.task.graded != (tolerance is not None and tolerance >= 0):
+            raise ValueError(
+                "Regression needs a `tolerance` of at least 0, in the output's units, and a class none."
+            )
+        predictions = _answers(batch.model.task, batch.logits).tolist()
         # Rows share their background, so one call of the model can serve the searches of many.
         together = _ROWS_TOGETHER if isinstance(batch.parts[0], RowParts) and not batch.model.extras else 1
         real, allowed = None, budget or batch.parts[0].budget
@@ -166,7 +177,7 @@ def anchors(
                 real = ask(known, True) if len(known) else np.zeros(0, int)
             left = allowed - len(real) - _OWN_QUERIES
             oracles = [
-                Oracle(prediction, left, not group[0].random, batch.rough is not batch.model)
+                Oracle(prediction, tolerance, left, not group[0].random, batch.rough is not batch.model)
                 for prediction in predictions[rows]
             ]
             searches = [
@@ -185,16 +196,38 @@ def anchors(
             for index, tested in enumerate(run_together([search.run() for search in searches], ask)):
                 prediction, queries = predictions[rows.start + index], allowed - oracles[index].left
                 results.append(
-                    _anchor(group[index], rules[index], tested, threshold, prediction, class_names, queries)
+                    _anchor(
+                        group[index],
+                        rules[index],
+                        tested,
+                        threshold,
+                        prediction,
+                        _name(prediction, tolerance, class_names),
+                        queries,
+                    )
                 )
     return results
+
+
+def _answers(task: Task, outputs: Tensor) -> Tensor:
+    return task.score(outputs, task.target(None, outputs)) if task.graded else task.predict(outputs)
+
+
+def _name(prediction: float, tolerance: float | None, class_names: Sequence[str] | None) -> str:
+    if tolerance is not None:
+        return f"{prediction:.4g} ± {tolerance:.3g}"
+    if prediction == NO_PREDICTION:
+        return "NaN"
+    return f"class {prediction}" if class_names is None else str(list(class_names)[int(prediction)])
 
 
 def _predictions(
     batch: Masked, row: int, batch_size: int | None, neighbours: np.ndarray, test: bool
 ) -> np.ndarray:
     model = (batch.model if test else batch.rough).rows([row])
-    return batch.parts[row].score(model, neighbours, TaskModel.predictions, batch_size)
+    return batch.parts[row].score(
+        model, neighbours, lambda own, inputs: _answers(own.task, own(inputs)), batch_size
+    )
 
 
 def _anchor(
@@ -202,12 +235,11 @@ def _anchor(
     rules: Rules,
     tested: Tested,
     threshold: float,
-    prediction: int,
-    class_names: Sequence[str] | None,
+    prediction: float,
+    name: str,
     queries: int,
 ) -> Anchor:
     about = tuple(np.unique(rules.part[tested.rule]).tolist())
-    name = f"class {prediction}" if class_names is None else str(list(class_names)[prediction])
     return Anchor(
         outcome="no anchor found"
         if tested.lower_bound < threshold
@@ -217,7 +249,7 @@ def _anchor(
         conditions=tuple(rules.describe(tested.rule)),
         parts=about,
         prediction=prediction,
-        class_name="NaN" if prediction == NO_PREDICTION else name,
+        class_name=name,
         precision=float(tested.agree.mean()),
         lower_bound=tested.lower_bound,
         coverage=tested.coverage,

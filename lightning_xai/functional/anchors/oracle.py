@@ -16,19 +16,24 @@ class Oracle:
     """Tells whether neighbours get a prediction.
 
     Args:
-        prediction: The class of the sample itself.
+        prediction: That of the sample itself.
+        tolerance: How far from it a regressor's may be, or None for a class.
         budget: How many neighbours may be asked about.
         remember: Whether neighbours repeat, so that answers are worth keeping.
         rough: Whether the search's answers come from half precision, so that no test may use them.
     """
 
-    def __init__(self, prediction: int, budget: int, remember: bool, rough: bool) -> None:
-        self._prediction, self.left = prediction, budget
+    def __init__(
+        self, prediction: float, tolerance: float | None, budget: int, remember: bool, rough: bool
+    ) -> None:
+        self._prediction, self._tolerance, self.left = prediction, tolerance, budget
         self._answers: dict[bytes, bool] | None = {} if remember else None
         self._tested: dict[bytes, bool] | None = {} if remember and rough else self._answers
 
     def agrees(self, predictions: np.ndarray) -> np.ndarray:
         """Compare predictions with the sample's. NaN logits agree with nothing."""
+        if self._tolerance is not None:
+            return np.asarray(np.abs(predictions - self._prediction) <= self._tolerance)
         return np.asarray((predictions == self._prediction) & (self._prediction != NO_PREDICTION))
 
     def ask(self, neighbours: np.ndarray, reserve: int = 0, test: bool = False) -> Asking[np.ndarray | None]:

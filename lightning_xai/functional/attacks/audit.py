@@ -12,7 +12,7 @@ from lightning_xai.functional.explanation import Classes
 from lightning_xai.model.pixels import Bounds, Normalize, PixelSpace
 from lightning_xai.model.predictor import Model
 from lightning_xai.records.names import check_count
-from lightning_xai.tasks.classification.task import classifier
+from lightning_xai.tasks.wrapping import task_model
 
 _SCALES = (1 / 8, 1, 1 / 64, 1 / 1024)  # of epsilon; half precision needs 1, and a curved model the last
 _MEASURABLE = (1e-3, 2e-2)  # of the pixels' range, for an epsilon whose effect is lost in rounding
@@ -28,7 +28,11 @@ def check_gradients(batch: AttackedBatch, held: Tensor, epsilon: float, queries:
         if len(rows):
             misleading[rows] &= ~_holds(batch, rows, step)
             rows = batch.everyone[misleading] if batch.read(misleading.any()) else rows[:0]
-    broken = _search(batch, rows, epsilon, queries, seed) if len(rows) and queries else rows[:0]
+    broken = (
+        _search(batch, rows, epsilon, queries, seed)
+        if len(rows) and queries and not batch.task.graded
+        else rows[:0]
+    )
     return Audit(misleading, torch.zeros_like(held).index_fill(0, broken, True))
 
 
@@ -82,7 +86,7 @@ def smallest_epsilon(
     It is 0 for a sample that is wrong already, and infinite where even a step across the whole range of the
     pixels is not enough. Costs a gradient and nine forward passes per sample. The arguments are `pgd`'s.
     """
-    space, wrapped = PixelSpace.of(normalize, bounds), classifier(model)
+    space, wrapped = PixelSpace.of(normalize, bounds), task_model(model)
     with wrapped.observed():
         batch = AttackedBatch(wrapped, inputs, labels, (0.0,), space, norm, batch_size)
         pixels = space.to_pixels(batch.inputs).flatten(1)

@@ -18,6 +18,7 @@ from lightning_xai.model.inputs import Layout, widen
 from lightning_xai.model.pixels import PixelSpace
 from lightning_xai.model.speedups.tuning import tuned
 from lightning_xai.records.columns import to_numpy
+from lightning_xai.records.results.tasks import results_from
 from lightning_xai.tasks.base import TaskModel
 
 Norm = Literal["inf", "l2"]
@@ -50,6 +51,8 @@ class Attack:
         no_gradient: (N,): the gradient was all zero or not finite.
         audit: With `audit_queries`, which of the samples that hold have misleading gradients. The attack has
             shown nothing about these, so they are False in `correct` above 0, though `predictions` is right.
+        columns: For each epsilon, what a ledger keeps of a task other than classification.
+            For these, `correct` means within the tolerance.
     """
 
     epsilons: tuple[float, ...]
@@ -58,12 +61,19 @@ class Attack:
     clean_correct: Tensor
     no_gradient: Tensor
     audit: Audit | None
+    columns: list[dict[str, Any]] = field(repr=False)
+    _metrics: Callable[[], dict[str, Tensor]] = field(repr=False)
     _adversarial: Callable[[slice | Sequence[int]], Tensor] = field(repr=False)
 
     @property
     def accuracy(self) -> Tensor:
         """The robust accuracy at each epsilon."""
         return self.correct.cpu().double().mean(1)
+
+    @property
+    def metrics(self) -> dict[str, Tensor]:
+        """The task's figures at each epsilon, by name."""
+        return self._metrics()
 
     def adversarial(self, rows: slice | Sequence[int] = slice(None)) -> Tensor:
         """Return the inputs that the model was asked about, (epsilons, rows, ...), in at least float32."""
@@ -129,7 +139,9 @@ class AttackedBatch:
         self._size = choose_batch_size(batch, batch_size)
         self.span = _span(space)
         self.everyone = torch.arange(len(batch), device=batch.device)
+        self.task, self._like = model.task, torch.empty(0)
         self.clean, self.direction, self.loss, self.slope = self.ascent(self.everyone, self.inputs)
+        self.labels = self.task.fitted(self.labels, self._like)
 
     def read(self, values: Any) -> Any:
         """Return values on the host. The first time, the inputs are checked in the same move."""
@@ -142,29 +154,35 @@ class AttackedBatch:
             _check_resolution(weight.dtype, float(largest), self._budgets, self._space)
         return values
 
-    def _loss(self, rows: Tensor, logits: Tensor) -> Tensor:
-        self._model.task.check_labels(self._given, logits)
-        return self._model.task.attack_loss(logits, self.labels[rows])
+    def _clean_loss(self, rows: Tensor, logits: Tensor) -> Tensor:
+        self._like = logits[:1].detach()
+        self.task.check_labels(self.task.fitted(self._given, logits), logits)
+        return self.task.attack_loss(logits, self.task.fitted(self.labels[rows], logits))
 
-    def ask(self, rows: Tensor, inputs: Callable[[slice], Tensor]) -> tuple[Tensor, Tensor]:
+    def _loss(self, rows: Tensor, logits: Tensor) -> Tensor:
+        return self.task.attack_loss(logits, self.labels[rows], self.clean[rows])
+
+    def ask(self, rows: Tensor, inputs: Callable[[slice], Tensor]) -> list[Tensor]:
         """Return some samples' predictions and losses. `inputs` builds a few, by their place in `rows`."""
-        parts = in_batches(
-            lambda part: self._model.rows(rows[part])(inputs(part).clone()), len(rows), self._size
-        )
-        return self._model.task.predict(logits := torch.cat(parts)), self._loss(rows, logits)
+
+        def work(part: slice) -> tuple[Tensor, Tensor]:
+            logits = self._model.rows(rows[part])(inputs(part).clone())
+            return self.task.predict(logits), self._loss(rows[part], logits)
+
+        return [torch.cat(pieces) for pieces in zip(*in_batches(work, len(rows), self._size), strict=True)]
 
     def ascent(self, rows: Tensor, inputs: Tensor) -> list[Tensor]:
         """Return the predictions, directions, losses and slopes at changed inputs of some samples."""
 
         def work(part: slice) -> tuple[Tensor, ...]:
-            loss = partial(self._loss, rows[part])
+            loss = partial(self._clean_loss if inputs is self.inputs else self._loss, rows[part])
             logits, gradient = input_gradient(self._model.rows(rows[part]), inputs[part], loss)
-            usable = ~_per_sample(gradient.flatten(1).sum(1).isnan(), gradient)
+            usable = ~per_sample(gradient.flatten(1).sum(1).isnan(), gradient)
             gradient = (gradient / self._space.statistics(gradient)[1]).nan_to_num_() * usable
             if self._norm == "inf":
                 direction = gradient.sign().to(torch.int8)
             else:
-                scaled = gradient / _per_sample(
+                scaled = gradient / per_sample(
                     gradient.flatten(1).abs().amax(1), gradient
                 )  # its square may be 0
                 direction = (scaled / _length(scaled)).nan_to_num()
@@ -209,27 +227,49 @@ class AttackedBatch:
         audit: Callable[["AttackedBatch", Tensor, float], Audit] | None,
     ) -> Attack:
         """Return the result, from the (epsilons, N) predictions on the adversarial inputs."""
-        lost, right = ~self.direction.flatten(1).any(1), self.clean == self.labels
-        budgets = constant(self._budgets, torch.float32, lost.device)[:, None]
-        correct, found = (predictions == self.labels) & right & ~(budgets.gt(0) & lost), None
-        if audit is not None:
-            found = audit(self, (correct & budgets.gt(0)).any(0), max(self._budgets))
-            correct &= ~(found.misleading & budgets.gt(0))
+        exposed, classes = (
+            self.task.open_to_attack(self.clean, self.labels),
+            self.task.count_classes(self._like),
+        )
+        lost, found = ~self.direction.flatten(1).any(1) & exposed, None
+        attacked = constant(self._budgets, torch.float32, lost.device)[:, None].gt(0)
+        columns = [
+            self.task.judge(one, self.labels, classes)
+            for one in (self.clean, *predictions)
+            if self.task.graded
+        ]
+        results = [results_from(self.task.name, one) for one in columns]
+        flags = (
+            torch.tensor(np.array([one.correct for one in results]), device=lost.device) if results else None
+        )
+        right = self.clean == self.labels if flags is None else flags[0]
+        correct = (predictions == self.labels if flags is None else flags[1:]) & right & ~(attacked & lost)
+        if audit is not None and self.task.smooth:
+            held = exposed & ~lost & attacked.any() if results else (correct & attacked).any(0)
+            found = audit(self, held, max(self._budgets))
+            correct &= ~(found.misleading & attacked)
         self.read(None)
         del self._model  # the result keeps this object, and must not keep the model or its folded weights
+
+        def metrics() -> dict[str, Tensor]:
+            if not results:
+                return {"accuracy": correct.cpu().double().mean(1)}
+            names = [metric.name for metric in results[0].metrics]
+            return {name: torch.tensor([one.of_all[name][-1] for one in results[1:]]) for name in names}
 
         def as_given(rows: slice | Sequence[int]) -> Tensor:
             return torch.stack([self._layout.original(one) for one in adversarial(rows)])
 
-        return Attack(self._budgets, correct, predictions, right, lost, found, as_given)
+        return Attack(self._budgets, correct, predictions, right, lost, found, columns[1:], metrics, as_given)
 
 
-def _per_sample(values: Tensor, like: Tensor) -> Tensor:
+def per_sample(values: Tensor, like: Tensor) -> Tensor:
+    """Return a value per sample, shaped to broadcast against a batch."""
     return values.view(-1, *[1] * (like.ndim - 1))
 
 
 def _length(values: Tensor) -> Tensor:
-    return _per_sample(values.flatten(1).norm(dim=1), values)
+    return per_sample(values.flatten(1).norm(dim=1), values)
 
 
 def _check_resolution(

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from lightning_xai.functional.attacks.audit import auditor
-from lightning_xai.functional.attacks.base import Attack, AttackedBatch, check_epsilons
+from lightning_xai.functional.attacks.base import Attack, AttackedBatch, check_epsilons, per_sample
 from lightning_xai.functional.explanation import Classes
 from lightning_xai.model.pixels import Bounds, Normalize, PixelSpace
 from lightning_xai.model.predictor import Model
-from lightning_xai.tasks.classification.task import classifier
+from lightning_xai.tasks.base import TaskName
+from lightning_xai.tasks.wrapping import task_model
 
 
 def fgsm(
@@ -25,6 +26,7 @@ def fgsm(
     normalize: Normalize | None = None,
     audit_queries: int | None = None,
     seed: int = 0,
+    task: TaskName = "classification",
     batch_size: int | None = None,
 ) -> Attack:
     """Move each pixel by epsilon up the loss gradient (Goodfellow, Shlens and Szegedy, 2015), and ask again.
@@ -42,6 +44,7 @@ def fgsm(
         audit_queries: Also check the gradient of each sample that holds, at one more forward pass. Where it
             misleads, search without it, for so many passes.
         seed: Seeds that search.
+        task: As in `saliency`.
         batch_size: As in `saliency`.
 
     Raises:
@@ -53,15 +56,26 @@ def fgsm(
         [[True], [False]]
     """
     space = PixelSpace.of(normalize, bounds)
-    budgets, wrapped = check_epsilons(epsilons, space), classifier(model)
+    budgets, wrapped = check_epsilons(epsilons, space), task_model(model, task)
     with wrapped.observed():
         batch = AttackedBatch(wrapped, inputs, labels, budgets, space, "inf", batch_size)
-        after = [
-            batch.ask(batch.everyone, partial(batch.one_step, epsilon=e))[0] if e else batch.clean
-            for e in budgets
-        ]
+        after, steps = zip(*(_best_step(batch, epsilon) for epsilon in budgets), strict=True)
         return batch.verdict(
             torch.stack(after),
-            lambda rows: torch.stack([batch.one_step(rows, e) for e in budgets]),
+            lambda rows: torch.stack([batch.one_step(rows, step[rows]) for step in steps]),
             auditor(audit_queries, seed),
         )
+
+
+def _best_step(batch: AttackedBatch, epsilon: float) -> tuple[Tensor, Tensor]:
+    """Return the worst predictions, and each sample's step: either way, or none if both are of help."""
+    predicted, steps = batch.clean, per_sample(batch.inputs.new_zeros(len(batch.inputs)), batch.inputs)
+    for step in (way * epsilon for way in batch.task.ways if epsilon):
+        found = batch.ask(batch.everyone, partial(batch.one_step, epsilon=step))[0]
+        worse = batch.task.error(found, batch.labels) >= batch.task.error(predicted, batch.labels)
+        worse |= not batch.task.graded
+        predicted, steps = (
+            found.where(per_sample(worse, found), predicted),
+            steps.masked_fill(per_sample(worse, steps), step),
+        )
+    return predicted, steps

@@ -7,15 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_xai.functional.attacks.ascent import Worst
 from lightning_xai.functional.attacks.audit import auditor
 from lightning_xai.functional.attacks.base import Attack, AttackedBatch, Norm, check_epsilons
 from lightning_xai.functional.explanation import Classes
 from lightning_xai.model.pixels import Bounds, Normalize, PixelSpace
 from lightning_xai.model.predictor import Model
 from lightning_xai.records.names import check_choice, check_count
-from lightning_xai.tasks.classification.task import classifier
-
-_VALUES_AT_ONCE = 2**24
+from lightning_xai.tasks.base import TaskName
+from lightning_xai.tasks.wrapping import task_model
 
 
 def check_options(steps: int, step_size: float | None, norm: Norm, restarts: int) -> None:
@@ -42,6 +42,7 @@ def pgd(
     normalize: Normalize | None = None,
     audit_queries: int | None = None,
     seed: int = 0,
+    task: TaskName = "classification",
     batch_size: int | None = None,
 ) -> Attack:
     """Climb FGSM's loss in small steps, each projected to the budget (Madry et al., 2018).
@@ -64,6 +65,7 @@ def pgd(
         normalize: As in `fgsm`.
         audit_queries: As in `fgsm`.
         seed: Draws the starts. All samples share them, so neither batch size nor order matters.
+        task: As in `saliency`.
         batch_size: As in `saliency`.
 
     Example:
@@ -73,46 +75,22 @@ def pgd(
     """
     check_options(steps, step_size, norm, restarts)
     space = PixelSpace.of(normalize, bounds)
-    budgets, wrapped = check_epsilons(epsilons, space, norm), classifier(model)
+    budgets, wrapped = check_epsilons(epsilons, space, norm), task_model(model, task)
     with wrapped.observed():
         batch = AttackedBatch(wrapped, inputs, labels, budgets, space, norm, batch_size)
         like = batch.inputs[0]
         starts = (
             _starts(like.shape, like.dtype, like.device, norm, restarts, seed) if random_start else [0 * like]
         )
-        worst, predicted, found = batch.inputs.clone(), batch.clean.clone(), {}
-
-        def note(rows: Tensor, changed: Tensor, predictions: Tensor) -> Tensor:
-            """Keep the inputs of the samples that stood until now, and return which still do."""
-            stood = predicted[rows] == batch.labels[rows]
-            worst[rows] = changed.where(stood.view(-1, *[1] * like.ndim), worst[rows])
-            predicted[rows] = predictions.where(stood, predicted[rows])
-            return stood & (predictions == batch.labels[rows])
-
-        def standing() -> Sequence[Tensor]:
-            rows = batch.everyone[predicted == batch.labels]
-            return rows.split(max(_VALUES_AT_ONCE // like.numel(), 1)) if len(rows) else ()
-
-        def judge(rows: Tensor, changed: Tensor) -> None:
-            note(rows, changed, batch.ask(rows, changed.__getitem__)[0])
-
+        worst, found = Worst(batch), {}
         for epsilon in sorted(set(budgets)):
-            for rows in standing() if epsilon else ():
-                judge(rows, batch.one_step(rows, epsilon))
-            for rows, start in ((rows, start) for start in starts if epsilon for rows in standing()):
-                changed = batch.move(rows, (epsilon * start).expand(len(rows), *start.shape), epsilon)
-                for number in range(steps):
-                    predictions, direction, _, _ = batch.ascent(rows, changed)
-                    held = note(rows, changed, predictions)
-                    if like.is_cpu or number % 2:  # on a device, dropping the broken ones costs a wait
-                        if not len(kept := held.nonzero()[:, 0]):
-                            break
-                        rows, changed, direction = rows[kept], changed[kept], direction[kept]
-                    step = direction.to(changed.dtype) * (step_size or 2.5 * epsilon / steps)
-                    changed = batch.move(rows, batch.change(rows, changed) + step, epsilon)
-                else:
-                    judge(rows, changed)
-            found[epsilon] = worst.clone(), predicted.clone()
+            for way in batch.task.ways if epsilon else ():
+                for rows in worst.standing():
+                    worst.judge(rows, batch.one_step(rows, way * epsilon))
+                for rows, start in ((rows, start) for start in starts for rows in worst.standing()):
+                    changed = batch.move(rows, (epsilon * start).expand(len(rows), *start.shape), epsilon)
+                    worst.ascend(rows, changed, epsilon, [way * (step_size or 2.5 * epsilon / steps)] * steps)
+            found[epsilon] = worst.inputs.clone(), worst.predicted.clone()
         return batch.verdict(
             torch.stack([found[epsilon][1] for epsilon in budgets]),
             lambda rows: torch.stack([found[epsilon][0][rows] for epsilon in budgets]),

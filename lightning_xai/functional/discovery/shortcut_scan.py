@@ -22,7 +22,7 @@ from lightning_xai.stats.intervals import rates
 from lightning_xai.tasks.base import TaskModel
 from lightning_xai.tasks.classification.labels import per_sample_classes
 from lightning_xai.tasks.classification.scores import Outputs
-from lightning_xai.tasks.classification.task import classifier
+from lightning_xai.tasks.wrapping import task_model
 
 _CLEAN_BATCH = 32
 
@@ -144,7 +144,7 @@ def shortcut_scan(
         >>> [(cue.name, cue.follow_rate) for cue in cues]
         [('x1', 1.0), ('x0', 0.0)]
     """
-    truth, wrapped = per_sample_classes(labels, len(inputs), "labels"), classifier(model, outputs)
+    truth, wrapped = per_sample_classes(labels, len(inputs), "labels"), task_model(model, outputs=outputs)
     wrapped, inputs = (
         masker.adapt(wrapped) if masker else wrapped,
         list(inputs) if kind_of(inputs) == "texts" else inputs,

@@ -16,8 +16,8 @@ from lightning_xai.model.isolation import reseed
 from lightning_xai.model.predictor import Model
 from lightning_xai.model.speedups.tuning import tuned
 from lightning_xai.records.names import check_count
-from lightning_xai.tasks.base import TaskModel
-from lightning_xai.tasks.classification.task import classifier
+from lightning_xai.tasks.base import TaskModel, TaskName
+from lightning_xai.tasks.wrapping import task_model
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class _Averager:
         self._model = tuned(model, self.inputs, 2 * count * len(batch))
         self.logits = self.ask(self.inputs)
         self.target = model.task.target(
-            None if target is None else model.task.labels(target, len(batch), "target"), self.logits
+            None if target is None else model.task.targets(target, len(batch)), self.logits
         )
 
     def ask(self, inputs: Tensor) -> Tensor:
@@ -83,6 +83,7 @@ def integrated_gradients(
     *,
     baseline: Fill = 0.0,
     steps: int = 50,
+    task: TaskName = "classification",
     batch_size: int | None = None,
 ) -> IntegratedExplanation:
     """Return (input - baseline) x the mean gradient on the line between them (Sundararajan et al., 2017).
@@ -95,6 +96,7 @@ def integrated_gradients(
         target: As in `saliency`.
         baseline: As in `occlusion`.
         steps: How many gradients to take.
+        task: As in `saliency`.
         batch_size: As in `saliency`.
 
     Example:
@@ -103,7 +105,7 @@ def integrated_gradients(
         [[3.0, 3.0]]
     """
     check_count("steps", steps)
-    with (wrapped := classifier(model)).observed():
+    with (wrapped := task_model(model, task)).observed():
         averager = _Averager(wrapped, inputs, target, steps, batch_size)
         end, start = averager.inputs, fill_for(averager.inputs, baseline, "baseline")
         nodes, weights = (
@@ -131,6 +133,7 @@ def smooth_grad(
     num_samples: int = 25,
     std: float | None = None,
     seed: int = 0,
+    task: TaskName = "classification",
     batch_size: int | None = None,
 ) -> Explanation:
     """Return the mean absolute gradient under Gaussian noise, at its largest channel (Smilkov et al., 2017).
@@ -144,10 +147,11 @@ def smooth_grad(
         num_samples: How many noisy copies to make.
         std: The noise's, in the units of `inputs`. By default 0.15 of each sample's range.
         seed: Draws the noise. All samples share it, so neither batch size nor order matters.
+        task: As in `saliency`.
         batch_size: As in `saliency`.
     """
     check_count("num_samples", num_samples)
-    with (wrapped := classifier(model)).observed():
+    with (wrapped := task_model(model, task)).observed():
         averager = _Averager(wrapped, inputs, target, num_samples, batch_size)
         reseed(seed)
         noise = torch.randn(num_samples, *(clean := averager.inputs).shape[1:], device=clean.device).to(clean)

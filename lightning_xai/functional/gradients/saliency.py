@@ -8,8 +8,8 @@ from lightning_xai.model.gradients import embedding_gradient, input_gradient
 from lightning_xai.model.inputs import kind_of
 from lightning_xai.model.predictor import Model
 from lightning_xai.model.speedups.tuning import tuned
-from lightning_xai.tasks.base import Score, TaskModel
-from lightning_xai.tasks.classification.task import classifier
+from lightning_xai.tasks.base import Score, TaskModel, TaskName
+from lightning_xai.tasks.wrapping import task_model
 
 
 def saliency(
@@ -18,6 +18,7 @@ def saliency(
     target: Classes | None = None,
     *,
     score: Score = "logit",
+    task: TaskName = "classification",
     batch_size: int | None = None,
 ) -> Explanation:
     """Return |d score / d input|, with the maximum over channels (Simonyan, Vedaldi and Zisserman, 2014).
@@ -29,6 +30,8 @@ def saliency(
         inputs: A batch as the model reads it, (N, C, H, W) for images.
         target: The class to explain, for all samples or for each; by default the predicted one.
         score: `"logit"` or `"probability"`.
+        task: `"classification"`, `"regression"`, `"segmentation"` or `"detection"`. `docs/tasks.md` says what
+            the model returns for each, and what `target` and `labels` are.
         batch_size: Samples per call of the model; by default chosen for the device.
 
     Example:
@@ -38,18 +41,18 @@ def saliency(
     """
 
     def explain(model: TaskModel, batch: Tensor, classes: Tensor | None) -> list[Tensor]:
-        tokens, task = kind_of(batch) == "integers", model.task
+        tokens, own = kind_of(batch) == "integers", model.task
         logits, gradient = (embedding_gradient if tokens else input_gradient)(
-            model, batch, lambda logits: task.score(logits, task.target(classes, logits), score)
+            model, batch, lambda logits: own.score(logits, own.target(classes, logits), score)
         )
         values = (
             gradient.abs().amax(2 if tokens else 1)
             if tokens or kind_of(batch) == "images"
             else gradient.abs()
         )
-        return [values, task.target(classes, logits), logits]
+        return [values, own.target(classes, logits), logits]
 
-    wrapped = classifier(model)
+    wrapped = task_model(model, task)
     with wrapped.observed():
         wrapped, inputs = wrapped.accept(inputs)
         if kind_of(inputs) != "integers":

@@ -20,13 +20,19 @@ from lightning_xai.records.names import check_choice, check_count, suggest
 _UNIT = (0.0, 1.0)
 
 
+class _InPlace:
+    """A condition that moves nothing, so that no time is spent on finding out where the labels go."""
+
+    keeps_places = True
+
+
 def _check_amount(argument: str, value: float) -> None:
     if not 0 <= value < math.inf:
         raise ValueError(f"`{argument}` must be a number of at least 0, got {value!r}.")
 
 
 @dataclass(frozen=True)
-class Brightness:
+class Brightness(_InPlace):
     """Multiply the pixels by `factor`."""
 
     factor: float = 0.5
@@ -40,7 +46,7 @@ class Brightness:
 
 
 @dataclass(frozen=True)
-class Contrast:
+class Contrast(_InPlace):
     """Multiply each pixel's distance from its image's mean grey by `factor`."""
 
     factor: float = 0.5
@@ -55,7 +61,7 @@ class Contrast:
 
 
 @dataclass(frozen=True)
-class Blur:
+class Blur(_InPlace):
     """Blur with a Gaussian of `sigma` pixels."""
 
     sigma: float = 1.0
@@ -69,7 +75,7 @@ class Blur:
 
 
 @dataclass(frozen=True)
-class Noise:
+class Noise(_InPlace):
     """Add Gaussian noise with standard deviation `std`, in pixel units."""
 
     std: float = 0.1
@@ -105,7 +111,7 @@ class Shift:
 
 
 @dataclass(frozen=True)
-class JPEG:
+class JPEG(_InPlace):
     """Compress and decompress at `quality`, from 1 to 100."""
 
     quality: int = 25
@@ -130,7 +136,7 @@ class JPEG:
 
 
 @dataclass(frozen=True)
-class Cover:
+class Cover(_InPlace):
     """Paint over a region.
 
     Attributes:

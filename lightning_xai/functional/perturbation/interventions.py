@@ -1,7 +1,7 @@
 """Interventions: the same samples before and after a change that should not matter."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -9,50 +9,62 @@ import pyarrow as pa
 from torch import Tensor
 
 from lightning_xai.functional.explanation import Classes
-from lightning_xai.functional.perturbation.perturbing import Condition, ConditionBatch, perturb, requests
+from lightning_xai.functional.perturbation.perturbing import (
+    Condition,
+    ConditionBatch,
+    moved_labels,
+    perturb,
+    requests,
+)
 from lightning_xai.maskers.regions import Region, region_mask
 from lightning_xai.model.batching import choose_batch_size, chunks, logits_in_batches
 from lightning_xai.model.inputs import kind_of, map_shape
 from lightning_xai.model.pixels import Bounds, Normalize, PixelSpace
 from lightning_xai.model.predictor import Model
 from lightning_xai.model.speedups.tuning import tuned
+from lightning_xai.records import ledger
 from lightning_xai.records.columns import as_column, check_length, to_numpy
-from lightning_xai.records.pairing import PairedTable, paired_errors
-from lightning_xai.tasks.base import Task, TaskModel
+from lightning_xai.records.ledger import with_groups
+from lightning_xai.records.names import escape
+from lightning_xai.records.pairing import PairedTable
+from lightning_xai.records.results.base import Results
+from lightning_xai.records.results.tasks import ledger_from, results_of
+from lightning_xai.tasks.base import Task, TaskModel, TaskName
 from lightning_xai.tasks.classification.scores import Outputs
-from lightning_xai.tasks.classification.task import classifier
+from lightning_xai.tasks.wrapping import task_model
 
 
 @dataclass(frozen=True)
 class Answers:
-    """Each sample's prediction, and the probability that the model gave to its true class."""
+    """Each sample's prediction, and the probability of its true class; for the other tasks, its error."""
 
     predictions: np.ndarray
     scores: np.ndarray
 
-    @staticmethod
-    def of(task: Task, logits: Tensor, labels: Tensor) -> "Answers":
-        """Read it from logits."""
-        task.check_labels(labels, logits)
-        scores = task.score(logits, labels.to(logits.device), "probability")
-        return Answers(to_numpy(task.predict(logits)), to_numpy(scores.float()))
 
-    @staticmethod
-    def joined(parts: Sequence["Answers"]) -> "Answers":
-        """Return those of several batches in one."""
-        return Answers(*(np.concatenate([getattr(one, name) for one in parts]) for name in vars(parts[0])))
+def answers(task: Task, outputs: Tensor, labels: Tensor) -> dict[str, Any]:
+    """Return the ledger's columns for the outputs on changed inputs."""
+    task.check_labels(labels, outputs)
+    columns = task.judge(task.predict(outputs), labels, task.count_classes(outputs))
+    if not task.graded:
+        columns["score"] = task.score(outputs, labels.to(outputs.device), "probability").float()
+    return {name: to_numpy(own) if isinstance(own, Tensor) else own for name, own in columns.items()}
 
 
 @dataclass(frozen=True)
 class Effect:
-    """What one condition did.
+    """What one condition did. For the other tasks, a sample is right if it is within the tolerance.
 
     Attributes:
         accuracy: After the change.
         accuracy_drop: Accuracy before, less accuracy after.
-        flip_rate: The share of predictions that changed.
-        score_change: The mean probability of the true class after, less that before.
+        flip_rate: The share of a classifier's predictions that changed.
+        score_change: The mean of the answers' scores after, less that before.
         paired: The four-cell table, in which `a` is before and `b` is after.
+        metric: The name of the task's headline.
+        value: That metric after the change.
+        drop: How much worse it is than before.
+        p_value: For the hypothesis that it has not changed.
         after: The per-sample results after the change.
     """
 
@@ -61,20 +73,47 @@ class Effect:
     flip_rate: float
     score_change: float
     paired: PairedTable
+    metric: str
+    value: float
+    drop: float
+    p_value: float
     after: Answers = field(repr=False)
 
     @staticmethod
-    def between(before: Answers, after: Answers, labels: np.ndarray, groups: Any = None) -> "Effect":
-        """Compare the outcomes on the same samples."""
-        paired = paired_errors(before.predictions == labels, after.predictions == labels, groups=groups)
+    def between(before: Results, after: Results, scores: str) -> "Effect":
+        """Compare two sets of predictions in one ledger.
+
+        `scores` names a classifier's column of the first.
+        """
+        both, count, classifies = before.pair(after, np.arange(len(before))), len(before), after.has("score")
+        old = ledger.values(before.rows, scores if classifies else "loss")
+        new = Answers(after.values("prediction"), after.values("score" if classifies else "loss"))
+        drop = (both.table.only_a - both.table.only_b) / count
         return Effect(
-            accuracy=(paired.both_right + paired.only_b) / len(labels),
-            accuracy_drop=(paired.only_a - paired.only_b) / len(labels),
-            flip_rate=float(np.mean(before.predictions != after.predictions)),
-            score_change=float(np.mean(after.scores.astype(float) - before.scores)),
-            paired=paired,
-            after=after,
+            accuracy=(both.table.both_right + both.table.only_b) / count,
+            accuracy_drop=drop,
+            flip_rate=float(np.mean(before.values("prediction") != new.predictions))
+            if classifies
+            else np.nan,
+            score_change=float(np.mean(new.scores.astype(float) - old)),
+            paired=both.table,
+            metric=before.headline.name,
+            value=both.b,
+            drop=drop if classifies else before.headline.sign * (both.a - both.b),
+            p_value=both.p_value,
+            after=new,
         )
+
+
+@dataclass(frozen=True)
+class Changed:
+    """A batch under one condition: its inputs and labels, the model's outputs, and the columns of these."""
+
+    name: str
+    inputs: Tensor
+    labels: Tensor
+    outputs: Tensor
+    columns: dict[str, Any]
 
 
 def check_conditions(conditions: Mapping[str, Condition]) -> None:
@@ -97,8 +136,8 @@ def under_conditions(
     space: PixelSpace,
     seed: int,
     batch_size: int | None,
-) -> Iterator[tuple[str, Tensor, Answers]]:
-    """Yield each condition's name, the changed inputs, and the model's answers. Use it in `observed()`.
+) -> Iterator[Changed]:
+    """Yield the batch under each condition. Use it in `observed()`.
 
     A sample that a condition leaves as it was keeps its prediction from `before`. At a tie, rounding alone
     could flip it.
@@ -109,11 +148,12 @@ def under_conditions(
     for name, condition in conditions.items():
         changed = perturb(name, condition, batch, space, seed)
         logits = logits_in_batches(tuned(model, changed, len(changed)), changed, size)
-        after = Answers.of(model.task, logits, batch.labels)
-        if changed.shape == batch.inputs.shape:
+        labels = moved_labels(name, condition, batch, space, seed, model.task)
+        columns = answers(model.task, logits, labels)
+        if changed.shape == batch.inputs.shape and not model.task.graded:
             same = to_numpy((changed == batch.inputs).flatten(1).all(1))
-            after = replace(after, predictions=np.where(same, before, after.predictions))
-        yield name, changed, after
+            columns["prediction"] = np.where(same, before, columns["prediction"])
+        yield Changed(name, changed, labels, logits, columns)
 
 
 def interventions(
@@ -130,6 +170,7 @@ def interventions(
     groups: Any = None,
     outputs: Outputs | None = None,
     seed: int = 0,
+    task: TaskName = "classification",
     batch_size: int | None = None,
 ) -> dict[str, Effect]:
     """Return the effect of each condition, by name. Costs a forward pass per condition, and one more.
@@ -148,6 +189,7 @@ def interventions(
         groups: As in `paired_errors`.
         outputs: As in `occlusion`.
         seed: Seeds random conditions.
+        task: As in `saliency`.
         batch_size: As in `saliency`.
 
     Example:
@@ -158,7 +200,7 @@ def interventions(
         1.0
     """
     check_conditions(conditions)
-    wrapped, space = classifier(model, outputs), PixelSpace.of(normalize, bounds)
+    wrapped, space = task_model(model, task, outputs), PixelSpace.of(normalize, bounds)
     with wrapped.observed():
         wrapped, batch = wrapped.accept(inputs)
         truth = wrapped.task.labels(labels, len(batch), "labels")
@@ -174,20 +216,18 @@ def interventions(
         }
         size = choose_batch_size(batch, batch_size)
         wrapped = tuned(wrapped, batch, len(batch) * (1 + len(conditions)))
-        before = Answers.of(wrapped.task, logits_in_batches(wrapped, batch, size), truth)
-        answers: dict[str, list[Answers]] = {name: [] for name in conditions}
+        parts, batches = [], list[dict[str, Any]]()
         for rows in chunks(len(batch), size):
-            part = ConditionBatch(
-                batch[rows],
-                truth[rows],
-                names[rows],
-                {name: column[rows] for name, column in columns.items()},
-                {name: mask[rows] for name, mask in masks.items()},
-            )
-            asked = under_conditions(wrapped, part, before.predictions[rows], conditions, space, seed, size)
-            for name, _, after in asked:
-                answers[name].append(after)
+            logits = logits_in_batches(wrapped.rows(rows), batch[rows], size)
+            own = wrapped.task.fitted(truth[rows], logits)
+            sliced = ({name: values[rows] for name, values in named.items()} for named in (columns, masks))
+            parts.append((wrapped.rows(rows), ConditionBatch(batch[rows], own, names[rows], *sliced)))
+            batches.append({"label": own} | answers(wrapped.task, logits, own))
+        for part, found in zip(parts, batches, strict=True):
+            for changed in under_conditions(*part, found["prediction"], conditions, space, seed, size):
+                found |= {f"after/{escape(changed.name)}/{name}": v for name, v in changed.columns.items()}
+    table = with_groups(ledger_from(wrapped.task.name, *batches), groups)
     return {
-        name: Effect.between(before, Answers.joined(parts), truth.numpy(), groups)
-        for name, parts in answers.items()
+        name: Effect.between(results_of(table), results_of(table, f"after/{escape(name)}/"), "score")
+        for name in conditions
     }

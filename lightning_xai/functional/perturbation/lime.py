@@ -16,10 +16,10 @@ from lightning_xai.maskers.base import Masker, Masks, Parts
 from lightning_xai.model.predictor import Model
 from lightning_xai.records.columns import to_numpy
 from lightning_xai.records.names import check_choice, check_count
-from lightning_xai.tasks.base import TaskModel
+from lightning_xai.tasks.base import TaskModel, TaskName
 from lightning_xai.tasks.classification.labels import as_classes, check_classes
 from lightning_xai.tasks.classification.scores import Outputs
-from lightning_xai.tasks.classification.task import count_classes, log_probabilities
+from lightning_xai.tasks.classification.task import count_classes
 
 _LEAST_ROUGH, _CHECKED, _MOST_ROUNDING = 200, 14, 0.15
 _Known = dict[Hashable, tuple[np.ndarray, np.ndarray]]  # by target: neighbours, and their scores
@@ -74,6 +74,7 @@ def lime(
     class_names: Sequence[str] | None = None,
     outputs: Outputs | None = None,
     seed: int = 0,
+    task: TaskName = "classification",
     batch_size: int | None = None,
 ) -> LimeExplanation:
     """Fit a linear model to the probabilities of a sample's neighbours (Ribeiro, Singh and Guestrin, 2016).
@@ -95,6 +96,7 @@ def lime(
         outputs: Whether `model` returns `"logits"` or `"probabilities"`. By default this is found out,
             except for a single column from outside torch.
         seed: Every sample's neighbours are drawn from it afresh, so neither batch size nor order matters.
+        task: As in `saliency`.
         batch_size: Inputs per call of the model.
 
     Example:
@@ -103,16 +105,27 @@ def lime(
         [('good', 0.7616)]
     """
     check_options(num_samples, num_features, selection, kernel_width)
-    with masked(model, inputs, masker, target, outputs, batch_size) as batch:
-        further = as_classes(also, "also")
-        check_classes(further, count_classes(batch.logits), "also")
-        classes = torch.column_stack([batch.target, further.to(batch.target).expand(len(batch.target), -1)])
-        fits, whole = [], to_numpy(log_probabilities(batch.logits).gather(1, classes).exp())
+    with masked(model, inputs, masker, target, task, outputs, batch_size) as batch:
+        further, read = as_classes(also, "also").tolist(), batch.model.task
+        if not read.graded:
+            check_classes(torch.tensor(further), count_classes(batch.logits), "also")
+        targets = [
+            batch.target,
+            *(read.target(read.targets(one, len(batch.parts)), batch.logits) for one in further),
+        ]
+        fits, whole = (
+            [],
+            to_numpy(torch.stack([read.score(batch.logits, one, "probability") for one in targets], 1)),
+        )
         known: _Known = {}
         for row, parts, own in batch:
 
-            def ask(model: TaskModel, inputs: Any, wanted: Tensor = classes[row]) -> Tensor:
-                return log_probabilities(model(inputs)).index_select(1, wanted).exp()
+            def ask(model: TaskModel, inputs: Any, row: int = row) -> Tensor:
+                found, wanted = (
+                    model(inputs),
+                    (one[row].expand(len(inputs), *one.shape[1:]) for one in targets),
+                )
+                return torch.stack([read.score(found, one, "probability") for one in wanted], 1)
 
             generator = np.random.default_rng(seed)
             masks, exact = _masks(parts, num_samples or parts.num_samples, kernel_width, generator)
@@ -121,17 +134,18 @@ def lime(
             if len(neighbours):
                 score = partial(parts.score, ask=ask, batch_size=batch_size)
                 if parts.shared and not own.extras:
-                    found = _sharing(partial(score, own), neighbours, known, tuple(classes[row].tolist()))
+                    found = _sharing(
+                        partial(score, own), neighbours, known, to_numpy(batch.target[row]).tobytes()
+                    )
                 else:
                     found = score(own, neighbours) if exact else _roughly(score, batch, row, neighbours)
                 scores = np.concatenate([found[place], scores])
             surrogate = Surrogate(masks, exact)
             fits.append([surrogate.fit(one.astype(float), num_features, selection) for one in scores.T])
         first, *rest = (
-            _collect(batch, *pair, class_names)
-            for pair in zip(classes.T, zip(*fits, strict=True), strict=True)
+            _collect(batch, *pair, class_names) for pair in zip(targets, zip(*fits, strict=True), strict=True)
         )
-        return replace(first, also=dict(zip(further.tolist(), rest, strict=True)))
+        return replace(first, also=dict(zip(further, rest, strict=True)))
 
 
 def _sharing(
@@ -200,6 +214,7 @@ def _collect(
         weights=weights,
         parts=batch.parts,
         class_names=None if class_names is None else list(class_names),
+        task=batch.model.task,
         errors=batch.stack([fit.errors for fit in fits]),
         intercept=weights.new_tensor([fit.intercept for fit in fits]),
         fit=weights.new_tensor([fit.r2 for fit in fits]),

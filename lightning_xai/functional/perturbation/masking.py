@@ -20,9 +20,9 @@ from lightning_xai.model.predictor import Model
 from lightning_xai.model.speedups.halving import halved
 from lightning_xai.model.speedups.tuning import tuned
 from lightning_xai.records.names import check_count
-from lightning_xai.tasks.base import TaskModel
+from lightning_xai.tasks.base import TaskModel, TaskName
 from lightning_xai.tasks.classification.scores import Outputs
-from lightning_xai.tasks.classification.task import classifier
+from lightning_xai.tasks.wrapping import task_model
 
 _USUAL_QUERIES = 1000
 MOST_PARTS = 2000
@@ -88,6 +88,7 @@ def masked(
     inputs: Any,
     masker: Masker | None,
     target: Classes | None,
+    task: TaskName,
     outputs: Outputs | None,
     batch_size: int | None,
 ) -> Iterator[Masked]:
@@ -100,7 +101,7 @@ def masked(
         )
     check_count("batch_size", 1 if batch_size is None else batch_size)
     masker = masker or default_masker(inputs)
-    wrapped = masker.adapt(classifier(model, outputs))
+    wrapped = masker.adapt(task_model(model, task, outputs))
     with wrapped.observed():
         if kind_of(inputs) == "texts":
             inputs = [str(text) for text in inputs]
@@ -115,7 +116,7 @@ def masked(
             )
         size = batch_size or parts[0].batch_size
         logits = logits_in_batches(wrapped, inputs, size)
-        given = None if target is None else wrapped.task.labels(target, len(inputs), "target")
+        given = None if target is None else wrapped.task.targets(target, len(inputs))
         yield Masked(
             tuned(wrapped, inputs, _USUAL_QUERIES * len(inputs)),
             inputs,

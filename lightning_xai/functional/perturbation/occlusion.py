@@ -21,9 +21,9 @@ from lightning_xai.model.batching import choose_batch_size, logits_in_batches
 from lightning_xai.model.inputs import kind_of, map_shape
 from lightning_xai.model.predictor import Model
 from lightning_xai.model.speedups.tuning import tuned
-from lightning_xai.tasks.base import Score, TaskModel
+from lightning_xai.tasks.base import Score, TaskModel, TaskName
 from lightning_xai.tasks.classification.scores import Outputs
-from lightning_xai.tasks.classification.task import classifier
+from lightning_xai.tasks.wrapping import task_model
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,7 @@ def occlusion(
     regions: Mapping[str, Region] | None = None,
     masker: Masker | None = None,
     outputs: Outputs | None = None,
+    task: TaskName = "classification",
     batch_size: int | None = None,
 ) -> Any:
     """Return each pixel's mean score drop over the windows that cover it (Zeiler and Fergus, 2014).
@@ -74,6 +75,7 @@ def occlusion(
         masker: Hide one of its parts at a time, and no windows. Texts and DataFrames always go this way. A
             feature of a row takes the values of 128 background rows, and the drop is their mean.
         outputs: As in `lime`.
+        task: As in `saliency`.
         batch_size: As in `saliency`.
 
     Returns:
@@ -89,8 +91,8 @@ def occlusion(
             raise ValueError(
                 "With a masker, its parts and its fill take the place of windows, regions and `baseline`."
             )
-        return _by_part(model, inputs, masker, target, score, outputs, batch_size)
-    wrapped = classifier(model, outputs)
+        return _by_part(model, inputs, masker, target, score, task, outputs, batch_size)
+    wrapped = task_model(model, task, outputs)
     with wrapped.observed():
         wrapped, batch = wrapped.accept(inputs, keep_arrays=True)
         layouts = _layouts(batch, window, stride)
@@ -101,7 +103,7 @@ def occlusion(
         }
         wrapped = tuned(wrapped, batch, len(batch) * len(fills) * sum(map(len, layouts)))
         logits = logits_in_batches(wrapped, batch, choose_batch_size(batch, batch_size)).to(batch.device)
-        given = None if target is None else wrapped.task.labels(target, len(batch), "target")
+        given = None if target is None else wrapped.task.targets(target, len(batch))
         classes = wrapped.task.target(given, logits)
         before = wrapped.task.score(logits, classes, score)
 
@@ -129,15 +131,16 @@ def _by_part(
     masker: Masker | None,
     target: Classes | None,
     score: Score,
+    task: TaskName,
     outputs: Outputs | None,
     batch_size: int | None,
 ) -> PartsExplanation:
-    with masked(model, inputs, masker, target, outputs, batch_size) as batch:
+    with masked(model, inputs, masker, target, task, outputs, batch_size) as batch:
         before, drops = batch.model.task.score(batch.logits, batch.target, score).tolist(), []
         for row, parts, own in batch:
 
             def ask(model: TaskModel, inputs: Any, wanted: Tensor = batch.target[row]) -> Tensor:
-                return model.task.score(model(inputs), wanted.expand(len(inputs)), score)
+                return model.task.score(model(inputs), wanted.expand(len(inputs), *wanted.shape), score)
 
             hidden = parts.occlusions(np.random.default_rng(0))
             after = (
@@ -145,7 +148,9 @@ def _by_part(
             )
             drops.append((before[row] - after.astype(float)).mean(1))
         weights = batch.stack(drops)
-        return PartsExplanation(batch.maps(weights), batch.target, batch.logits, weights, batch.parts, None)
+        return PartsExplanation(
+            batch.maps(weights), batch.target, batch.logits, weights, batch.parts, None, batch.model.task
+        )
 
 
 def _own_mask(masks: Tensor) -> Callable[[Tensor, Tensor], Tensor]:

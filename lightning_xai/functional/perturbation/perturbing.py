@@ -2,8 +2,9 @@
 
 import copy
 import inspect
+import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,13 @@ import pyarrow as pa
 import torch
 from torch import Tensor, nn
 
+from lightning_xai.functional.perturbation.geometry import find_sources
 from lightning_xai.model.devices import moved
 from lightning_xai.model.inputs import kind_of
 from lightning_xai.model.isolation import RandomState, reseed
 from lightning_xai.model.pixels import PixelSpace
 from lightning_xai.records.columns import hash_text, id_keys, scramble
+from lightning_xai.tasks.base import Task
 
 Condition = Callable[..., Any]
 _OFFERED = ("labels", "attributes", "regions", "ids", "bounds")
@@ -98,6 +101,32 @@ def perturb(name: str, condition: Condition, samples: ConditionBatch, space: Pix
         torch.where(changed == pixels, samples.inputs, restored)
         if changed.shape == pixels.shape
         else restored
+    )
+
+
+def moved_labels(
+    name: str, condition: Condition, samples: ConditionBatch, space: PixelSpace, seed: int, task: Task
+) -> Tensor:
+    """Return the labels of the changed inputs: masks and boxes go where their pixels go."""
+    inputs = samples.inputs
+    if (
+        not task.has_places(samples.labels)
+        or kind_of(inputs) not in ("images", "signals")
+        or getattr(condition, "keeps_places", False)
+    ):
+        return samples.labels
+    low, span = (space.low, space.high - space.low) if math.isfinite(space.high - space.low) else (0, 1)
+
+    def change(pattern: Tensor) -> Tensor:
+        grey = space.to_inputs((low + span * pattern).expand(inputs.shape))
+        return (
+            space.to_pixels(perturb(name, condition, replace(samples, inputs=grey), space, seed)).mean(1)
+            - low
+        ) / span
+
+    found = zip(samples.labels.to(inputs.device), find_sources(name, change, inputs[0, 0]), strict=True)
+    return torch.stack(
+        [own if sources is None else task.moved(own, sources, inputs.shape[2:]) for own, sources in found]
     )
 
 

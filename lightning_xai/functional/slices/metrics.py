@@ -12,10 +12,12 @@ from lightning_xai.functional.slices.partitions import (
     By,
     Partition,
     by_class,
+    by_label,
     by_name,
     everything,
     partitions,
 )
+from lightning_xai.model.batching import chunks
 from lightning_xai.records.columns import (
     as_column,
     as_texts,
@@ -25,14 +27,20 @@ from lightning_xai.records.columns import (
     group_codes,
     to_numpy,
 )
-from lightning_xai.records.ledger import NO_PREDICTION
+from lightning_xai.records.ledger import NO_PREDICTION, with_groups
 from lightning_xai.records.names import check_count
+from lightning_xai.records.results.base import Results
+from lightning_xai.records.results.tasks import METRICS, ledger_from, results_of
 from lightning_xai.stats.bins import Bins
-from lightning_xai.stats.intervals import Estimate
+from lightning_xai.stats.intervals import Estimate, check_confidence
+from lightning_xai.tasks.base import TaskName
 from lightning_xai.tasks.classification.labels import as_classes
+from lightning_xai.tasks.detection.boxes import detections
+from lightning_xai.tasks.wrapping import task_named
 
 DEFAULT_MIN_COUNT = 10
 FIGURES = ("accuracy", "precision", "recall", "f1")
+_VALUES_AT_ONCE = 2**19
 
 
 def slice_metrics(
@@ -49,6 +57,7 @@ def slice_metrics(
     confidence: float = 0.95,
     resamples: int = 200,
     seed: int = 0,
+    task: TaskName = "classification",
 ) -> pa.Table:
     """Return a table with a row per slice, in which an undefined figure is null.
 
@@ -73,6 +82,8 @@ def slice_metrics(
         confidence: The level of the intervals.
         resamples: Bootstrap draws for the intervals of `metrics`; 0 leaves these out.
         seed: Seeds those draws.
+        task: For another task, `predictions` are values, masks of classes or dicts of boxes, like its
+            `labels`. The figures are then that task's, and there are no `classes`.
 
     Example:
         >>> table = slice_metrics([1, 0, 1, 1], [1, 0, 0, 1], by={"camera": ["a", "a", "b", "b"]})
@@ -81,6 +92,16 @@ def slice_metrics(
     """
     check_count("min_count", min_count, 0)
     check_count("resamples", resamples, 0)
+    if task != "classification":
+        if metrics is not None:
+            raise ValueError(f"`metrics` are for classification. A table of {task} has that task's own.")
+        results = _results(predictions, labels, task, class_names, groups)
+        own = (
+            partitions(named_by, len(results), bins)
+            if (named_by := by_name(by))
+            else [by_label(results.values("label"), task, class_names)]
+        )
+        return results_table(results, own, min_count, confidence)
     predicted, true, names = _read_classes(predictions, labels, class_names)
     codes, by = group_codes(groups, len(true)), by_name(by)
     named = name_metrics(metrics)
@@ -106,6 +127,42 @@ def slice_metrics(
     return pa.concat_tables(tables)
 
 
+def _results(
+    predictions: Any, labels: Any, name: str, class_names: Sequence[str] | None, groups: Any
+) -> Results:
+    task, count = task_named(name), len(labels)
+    check_length("`predictions`", len(predictions), count)
+    truth = task.labels(labels, count, "labels")
+    predicted = (
+        detections(predictions, truth)
+        if name == "detection"
+        else task.labels(predictions, count, "predictions")
+    )
+    if name != "detection" and predicted.shape != truth.shape:
+        raise ValueError(
+            f"`predictions` must have the shape of `labels`, {tuple(truth.shape)}. Of logits, pass their "
+            "argmax."
+        )
+    highest = max(int(truth.max()), int(predicted.max()), 1) if name == "segmentation" else 0
+    classes = highest + 1 if class_names is None else len(class_names)
+    size = max(_VALUES_AT_ONCE // truth[0].numel(), 1)
+    rows = ledger_from(
+        name, *(task.judge(predicted[part], truth[part], classes) for part in chunks(count, size))
+    )
+    return results_of(with_groups(rows, groups))
+
+
+def results_table(
+    results: Results, cuts: Sequence[Partition], min_count: int, confidence: float = 0.95
+) -> pa.Table:
+    """Return a row per slice, with each of the task's metrics."""
+    check_confidence(confidence)
+    return pa.concat_tables(
+        slice_table(one, np.bincount(one.codes), min_count, results.estimates(one.codes, confidence))
+        for one in cuts
+    )
+
+
 def slice_table(
     partition: Partition, count: np.ndarray, min_count: int, estimates: Mapping[str, Estimate]
 ) -> pa.Table:
@@ -114,18 +171,23 @@ def slice_table(
     return pa.table(columns | _estimate_columns(estimates))
 
 
-def worst_slice(table: pa.Table, column: str = "accuracy") -> dict[str, Any] | None:
-    """Return the row with the lowest figure, which it also has as `judged`. None if every slice is small.
+def worst_slice(table: pa.Table, column: str | None = None) -> dict[str, Any] | None:
+    """Return the row with the worst figure, which it also has as `judged`. None if every slice is small.
 
-    A small slice is judged by the upper end of its interval: it is the worst only if that is certain enough.
+    A small slice is judged by the better end of its interval: it is the worst only if that is certain enough.
+
+    Args:
+        table: That of `slice_metrics`.
+        column: The figure; by default the first. Only an error such as `mae` is worst where it is highest.
     """
-    rows = table.select(["slice", "count", "small", column, f"{column}_high"]).to_pylist()
+    column = column or next(name for name in table.column_names if f"{name}_low" in table.column_names)
+    sign = METRICS[column].sign if column in METRICS else 1
+    better = f"{column}_{'high' if sign > 0 else 'low'}"
+    rows = table.select(["slice", "count", "small", column, better]).to_pylist()
     rows = [
-        row | {"judged": row[f"{column}_high" if row["small"] else column]}
-        for row in rows
-        if row[column] is not None
+        row | {"judged": row[better if row["small"] else column]} for row in rows if row[column] is not None
     ]
-    return None if all(row["small"] for row in rows) else min(rows, key=lambda row: row["judged"])
+    return None if all(row["small"] for row in rows) else min(rows, key=lambda row: sign * row["judged"])
 
 
 def confusion_matrix(predictions: np.ndarray, labels: np.ndarray, classes: int) -> np.ndarray:

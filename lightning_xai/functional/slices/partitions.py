@@ -18,7 +18,9 @@ from lightning_xai.records.columns import (
     is_ordered,
     members,
 )
-from lightning_xai.records.names import MISSING, escape, suggest
+from lightning_xai.records.ledger import CLASSIFICATION
+from lightning_xai.records.names import MISSING, distinct_names, escape, suggest
+from lightning_xai.records.results.tasks import RESULTS
 from lightning_xai.stats.bins import Bins
 
 MOST_SLICES = 10_000
@@ -87,6 +89,18 @@ def by_class(labels: np.ndarray, class_names: Sequence[str] | None = None) -> Pa
     twice = {name for name, count in zip(*np.unique(names, return_counts=True), strict=True) if count > 1}
     unique = [f"{n} ({c})" if n in twice else n for n, c in zip(names, classes.to_pylist(), strict=True)]
     return Partition(("label",), [(name,) for name in unique], codes, of_classes=True)
+
+
+def by_label(labels: np.ndarray, task: str, class_names: Sequence[str] | None) -> Partition:
+    """Return slices by the ledger's `label`: a slice per class, or for a quantity per quartile."""
+    if task == CLASSIFICATION:
+        return by_class(labels, class_names)
+    if labels.dtype.kind == "f":
+        return by_value(
+            "label", labels.astype(np.float32), None if len(np.unique(labels)) <= _MOST_FRACTIONS else 4
+        )
+    (classes, codes), names = np.unique(labels, return_inverse=True), distinct_names(class_names or ())
+    return Partition(("label",), [(RESULTS[task].label_name(one, names),) for one in classes], codes)
 
 
 def by_value(name: str, values: Any, bins: Bins | None = None) -> Partition:

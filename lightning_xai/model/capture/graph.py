@@ -55,10 +55,12 @@ class Value:
     Attributes:
         shape: The tensor's.
         floating: Whether it holds floats.
+        boolean: Whether it holds flags.
         device: The tensor's.
         alive: Returns the tensor, as long as anyone else holds it.
         born: How many nodes came before it.
         content: The tensor itself, if it is a field, comes from outside the step, or is at most a matrix.
+        kept: The tensor, if it is larger than a matrix and the step may have judged it.
         node: The call that gave it. It is None for a field and for a tensor from outside the step.
         index: Which of that call's outputs it is.
         name: That of a field of the batch, or of one of a module's outputs.
@@ -87,6 +89,8 @@ class Value:
     learned: bool = False
     returned: bool = False
     key: int = 0
+    kept: Any = None
+    boolean: bool = False
 
     @property
     def count(self) -> int:
@@ -173,6 +177,8 @@ class Trace:
 
     Attributes:
         added: The nodes that `derived` has made.
+        box_metrics: What metrics for detection were given: the detections and the objects by name, and their
+            form.
         fields: The batch's tensors, arrays and lists of texts.
         current: The latest value of each tensor, by its `id`.
         first: The earliest.
@@ -182,6 +188,7 @@ class Trace:
     nodes: list[Node] = field(default_factory=list)
     added: list[Node] = field(default_factory=list)
     metrics: list[MetricCall] = field(default_factory=list)
+    box_metrics: list[tuple[dict[str, Any], dict[str, Any], str]] = field(default_factory=list)
     fields: list[Value] = field(default_factory=list)
     current: dict[int, Value] = field(default_factory=dict)
     first: dict[int, Value] = field(default_factory=dict)

@@ -3,7 +3,7 @@
 from types import FrameType
 from typing import Any
 
-_SETTINGS = ("threshold", "thresholds", "ignore_index", "n_bins", "squared", "num_labels")
+_SETTINGS = ("threshold", "thresholds", "ignore_index", "n_bins", "squared", "num_labels", "box_format")
 _PASSED_THROUGH = ("torch.", "torchmetrics", "contextlib")
 
 
@@ -23,4 +23,5 @@ def read_frame(frame: FrameType) -> tuple[Any, Any, dict[str, Any], bool]:
     given = dict(frame.f_locals)
     known = getattr(given.get("self"), "__dict__", {}) | getattr(given.get("self"), "_buffers", {}) | given
     settings = {name: known[name] for name in _SETTINGS if name in known}
-    return given["preds"], given["target"], settings, ".classification" in frame.f_globals["__name__"]
+    settings["family"] = frame.f_globals["__name__"]
+    return given["preds"], given["target"], settings, ".classification" in settings["family"]

@@ -65,9 +65,9 @@ class Tracer(TorchFunctionMode):
         self._metric: FrameType | None = None
         self._stance: Callable[[], Any] = nullcontext
 
-    def start(self, batch: Any) -> Trace:
+    def start(self, batch: Any, keeps_maps: bool = False) -> Trace:
         """Copy the batch's fields, and follow all that this thread computes until `stop`."""
-        self._writer = TraceWriter()
+        self._writer = TraceWriter(keeps_maps)
         self._writer.add_fields(batch)
         self._stance, self._thread = compat.compiler_stance(), threading.get_ident()
         for context in (compat.eager(), self._overrides, self):
@@ -107,7 +107,7 @@ class Tracer(TorchFunctionMode):
         name, writes = _describe(func.__self__.__name__ if name == "__get__" else name)  # type: ignore[attr-defined]
         changed = kwargs.get("out", args[0] if args and (writes or kwargs.get("inplace")) else None)
         if isinstance(changed, Tensor):
-            self._writer.before_write(changed)
+            self._writer.before_write(changed, name)
         self._hidden = True
         try:
             result = func(*args, **kwargs)

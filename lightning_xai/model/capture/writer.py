@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_xai.model.capture.graph import EXITS, MetricCall, Node, Trace, Value
+from lightning_xai.model.capture.layouts import READERS, arrangements
 from lightning_xai.model.capture.structure import Template, is_data, named_data
 from lightning_xai.model.compat import share_memory
 
@@ -34,13 +35,18 @@ def after_writes(view: Tensor, *writes: Tensor) -> Tensor:
 
 
 class TraceWriter:
-    """Writes the trace of one step. It keeps no tensor alive that is larger than a matrix.
+    """Writes the trace of one step.
+
+    Args:
+        keeps_maps: Whether to keep the tensors larger than a matrix that the step may have judged: those that
+            the last module has returned, and those that a loss or a decision has read.
 
     Attributes:
         error: What went wrong in here, if anything.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, keeps_maps: bool = False) -> None:
+        self._keeps_maps, self._returned = keeps_maps, list[Value]()
         self.trace = Trace()
         self.error: Exception | None = None
 
@@ -62,6 +68,7 @@ class TraceWriter:
             # `Module.to` may swap a weight's content, which it refuses while a weak reference is left.
             alive = (lambda: data) if isinstance(data, nn.Parameter) else weakref.ref(data)
             value = Value(shape, data.is_floating_point(), data.device, alive, len(self.trace.nodes))
+            value.boolean = data.dtype == torch.bool
         else:
             shape, floating = np.shape(data), isinstance(data, np.ndarray) and data.dtype.kind == "f"
             value = Value(shape, floating, None, lambda: data, len(self.trace.nodes))
@@ -102,12 +109,23 @@ class TraceWriter:
         return value
 
     @_harmless
-    def before_write(self, tensor: Tensor) -> None:
-        """Save the content of all values that share the memory of a tensor that is about to change."""
+    def before_write(self, tensor: Tensor, name: str) -> None:
+        """Save the content of all values that share the memory of a tensor that a call is about to change."""
+        if name in READERS:
+            self._keep(self._value(tensor))
         writes = self._value(tensor).writes
         for value in (value for node in self.trace.nodes for value in node.outputs):
-            if value.writes is writes and value.content is not None and value.seen == len(writes):
-                value.content = _copy(value.content)
+            if value.writes is writes and value.seen == len(writes):
+                value.content, value.kept = (
+                    one if one is None else _copy(one) for one in (value.content, value.kept)
+                )
+
+    def _keep(self, read: Value) -> None:
+        for value in arrangements(read) if self._keeps_maps and read.floating else ():
+            if value in self._returned:
+                self._returned.remove(value)
+            elif value.content is value.kept is None and value.seen == len(value.writes):
+                value.kept = value.alive()
 
     @_harmless
     def begin(self, name: str, call: Any, args: Any, kwargs: Any) -> Node:
@@ -133,6 +151,8 @@ class TraceWriter:
             node.result = weakref.ref(result) if isinstance(result, np.ndarray) else result
             self._append(node)
             return
+        for operand in node.operands[:2] if node.function in READERS and changed is None else ():
+            self._keep(operand)
         operands = [(one, data) for one in node.operands if isinstance(data := one.alive(), Tensor)]
         for index, (name, data) in enumerate(named_data(changed if result is None else result)):
             same = next((one for one, tensor in operands if tensor is data), None)
@@ -149,13 +169,28 @@ class TraceWriter:
             if written:
                 value.writes.append(value)
                 value.seen += 1
+        if (
+            node.is_module
+            and self._keeps_maps
+            and (large := [one for one in node.outputs if one.content is None])
+        ):
+            for value in self._returned:
+                value.kept = None
+            for value in large:
+                value.kept = value.alive()
+            self._returned = large
 
     @_harmless
     def add_metric(self, preds: Any, target: Any, settings: dict[str, Any], classifies: bool) -> None:
         """Note a call of torchmetrics."""
         if isinstance(preds, Tensor) and isinstance(target, Tensor):
             values = self._value(preds), self._value(target)
+            for value in values:
+                self._keep(value)
             self.trace.metrics.append(MetricCall(*values, settings, classifies, len(self.trace.nodes)))
+        elif "box_format" in settings:
+            sides = [{name: _copy(data) for name, data in named_data(side)} for side in (preds, target)]
+            self.trace.box_metrics.append((sides[0], sides[1], settings["box_format"]))
 
 
 def _copy(data: Any) -> Any:

@@ -74,7 +74,7 @@ def find_head(trace: Trace, hints: Hints) -> Head:
     ):
         raise ValueError(
             "The step measures a distance to the labels and decides on no class, so it looks like "
-            f"regression, which is not supported. If it is a classifier: {REMEDY}"
+            f"regression. Pass Recorder(task='regression'). If it is a classifier: {REMEDY}"
         )
     judgements = heads[0] if heads else []
     scores = _scores(judgements[0]) if judgements else only_output(trace, finder.predicted, hints)
@@ -82,7 +82,7 @@ def find_head(trace: Trace, hints: Hints) -> Head:
     if scores.value.content is None:
         raise ValueError(
             f"The step judges scores of shape {scores.value.shape}: a class for each pixel or token, and not "
-            "for each sample. Segmentation and tagging are not supported."
+            "for each sample. Pass Recorder(task='segmentation')."
         )
     if hints.given_labels is not None and judgements and not picked and _unjudged_outputs(trace, scores):
         raise ValueError(f"The step judges none of the model's outputs against these `labels`. {REMEDY}")

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_xai.model.capture.graph import BRANCHES, EXITS, MetricCall, Node, Trace, Value
+from lightning_xai.model.capture.layouts import BINARY_LOSSES, CLASS_LOSSES, DISTANCES
 from lightning_xai.model.capture.rows import unconverted
 from lightning_xai.tasks.classification.decisions import (
     Decision,
@@ -20,9 +21,6 @@ from lightning_xai.tasks.classification.rules import Rule
 from lightning_xai.tasks.classification.scores import Outputs
 from lightning_xai.tasks.classification.tracks import Scores, row_selection, track
 
-_CLASS_LOSSES = ("cross_entropy", "nll_loss", "multi_margin_loss")
-_BINARY_LOSSES = ("binary_cross_entropy", "binary_cross_entropy_with_logits", "multilabel_soft_margin_loss")
-_DISTANCES = ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "poisson_nll_loss", "gaussian_nll_loss")
 _EQUALITIES = ("eq", "ne", "not_equal", "isclose")
 
 
@@ -123,7 +121,7 @@ class Judgements:
                 )
                 if self._is_decided(classes) and fits and node.outputs[0].count == classes.count:
                     yield from self._compared(classes, _unexpanded(labels), node.order)
-        elif node.function in (*_CLASS_LOSSES, *_BINARY_LOSSES, *_DISTANCES):
+        elif node.function in (*CLASS_LOSSES, *BINARY_LOSSES, *DISTANCES):
             scores, labels = node.argument(0, "input"), node.argument(1, "target")
             if scores in self.predicted and not labels.learned and labels not in self._behind:
                 self._on_the_way |= self._behind.get(scores, frozenset())
@@ -138,11 +136,11 @@ class Judgements:
         return scores.count if self._single or not scores.shape else scores.count // max(scores.shape[0], 1)
 
     def _loss(self, node: Node, scores: Value, labels: Value) -> Judgement:
-        competing = node.function in _CLASS_LOSSES
+        competing = node.function in CLASS_LOSSES
         judgement = _judged(scores, self._width(scores, competing), False, labels, node.order)
         return replace(
             judgement,
-            evidence=Evidence.DISTANCE if node.function in _DISTANCES else Evidence.LOSS,
+            evidence=Evidence.DISTANCE if node.function in DISTANCES else Evidence.LOSS,
             rule=Rule(multilabel=not competing and self._width(scores, False) > 1),
             ignore_index=node.argument(None, "ignore_index"),
             outputs="probabilities" if node.function == "binary_cross_entropy" else None,

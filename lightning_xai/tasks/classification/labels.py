@@ -30,7 +30,10 @@ def as_classes(values: Any, name: str) -> Tensor:
         raise ValueError(f"`{name}` must name one class per sample, got shape {array.shape}.")
     array = array.reshape(-1)
     if array.dtype.kind == "f" and (broken := ~np.isfinite(array) | (array != array.round())).any():
-        raise ValueError(f"`{name}` must be whole class indices, got {array[broken][0]}.")
+        raise ValueError(
+            f"`{name}` must be whole class indices, got {array[broken][0]}. For quantities, pass "
+            "task='regression'."
+        )
     return torch.from_numpy(array.astype(np.int64))
 
 
@@ -40,7 +43,8 @@ def check_classes(classes: Tensor, count: int, name: str) -> None:
     if len(outside):
         raise ValueError(
             f"`{name}` must lie in 0..{count - 1}, as there are {count} classes; got {int(outside[0])}. "
-            "Number the classes from 0, in the order of the model's outputs."
+            "Number the classes from 0, in the order of the model's outputs. For quantities, pass "
+            "task='regression'."
         )
 
 

@@ -57,7 +57,7 @@ def class_scores(output: Any, rows: int) -> Tensor:
         raise ValueError(
             f"The model must return float scores of shape ({rows}, classes) or ({rows},), alone, first in a "
             f"tuple or under the name 'logits'; got {got}. Wrap it in a function that returns them "
-            "(in a Trainer: Recorder(forward=...))."
+            "(in a Trainer: Recorder(forward=...)). If it is no classifier, say what it is with `task=`."
         )
     return widen(scores if isinstance(scores, Tensor) else torch.tensor(scores.copy())).reshape(rows, -1)
 
@@ -147,5 +147,6 @@ def unknown_column() -> ValueError:
     return ValueError(
         "The model gives one number per sample from outside torch, which could be a probability, a logit, a "
         "class or a quantity. Pass outputs='probabilities' or outputs='logits' (in a Trainer: to the "
-        "Recorder). For classes, pass `predict_proba` and not `predict`. Regression is not supported."
+        "Recorder). For classes, pass `predict_proba` and not `predict`. For a quantity, pass "
+        "task='regression'."
     )

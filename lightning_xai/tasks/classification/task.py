@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from lightning_xai.model.batching import joined
-from lightning_xai.model.predictor import Model, Predictor
+from lightning_xai.model.devices import fetch
+from lightning_xai.model.predictor import Predictor
 from lightning_xai.records.columns import to_numpy
 from lightning_xai.records.ledger import NO_PREDICTION
 from lightning_xai.records.names import check_choice
-from lightning_xai.tasks.base import Score, Task, TaskModel
+from lightning_xai.tasks.base import Fetch, Predictions, Score, Task
 from lightning_xai.tasks.classification.labels import check_classes, per_sample_classes
 from lightning_xai.tasks.classification.rules import Rule
 from lightning_xai.tasks.classification.scores import (
@@ -30,23 +31,6 @@ _VALUES_AT_ONCE = 2**18
 
 
 @dataclass(frozen=True)
-class Predictions:
-    """One entry per sample.
-
-    Attributes:
-        label: The true class.
-        prediction: The predicted class, or -1 where the logits are NaN.
-        confidence: The probability of the predicted class.
-        loss: The cross-entropy, in nats.
-    """
-
-    label: np.ndarray
-    prediction: np.ndarray
-    confidence: np.ndarray
-    loss: np.ndarray
-
-
-@dataclass(frozen=True)
 class Classification(Task):
     """Outputs are (N, K) logits, and labels are class indices.
 
@@ -55,6 +39,7 @@ class Classification(Task):
         rule: How scores become a class.
     """
 
+    name, graded = "classification", False
     outputs: Outputs | None = None
     rule: Rule = field(default_factory=Rule)
 
@@ -89,7 +74,9 @@ class Classification(Task):
         """Return the predicted classes. A row with NaN gets `NO_PREDICTION`, which is never right."""
         return _unless_nan(self.rule.classes(outputs), outputs)
 
-    def columns(self, outputs: Tensor, labels: Tensor, predicted: Tensor | None = None) -> Predictions:
+    def columns(
+        self, outputs: Tensor, labels: Tensor, predicted: Tensor | None = None, move: Fetch = fetch
+    ) -> Predictions:
         self.check_labels(labels, outputs)
         predicted = self.predict(outputs) if predicted is None else _unless_nan(predicted, outputs)
         wanted = torch.stack([predicted.clamp_min(0), labels.to(outputs.device)], 1)
@@ -100,6 +87,21 @@ class Classification(Task):
         own, true = picked.unbind(1)
         values = to_numpy(torch.stack([predicted.float(), own.exp().float(), 0 - true.float()]))
         return Predictions(to_numpy(labels), values[0].astype(np.int64), values[1], values[2])
+
+    def judge(self, predicted: Tensor, labels: Tensor, classes: int) -> dict[str, Any]:
+        return {"prediction": predicted}
+
+    def count_classes(self, outputs: Tensor) -> int:
+        return count_classes(outputs)
+
+    def targets(self, values: Any, count: int) -> Tensor:
+        return per_sample_classes(values, count, "target")
+
+    def aim(self, labels: Tensor, index: int | None) -> Tensor:
+        return labels if index is None else torch.full_like(labels, index)
+
+    def error(self, predicted: Tensor, labels: Tensor) -> Tensor:
+        return (predicted != labels).float()
 
     def target(self, given: Tensor | None, outputs: Tensor) -> Tensor:
         if given is None:
@@ -116,26 +118,11 @@ class Classification(Task):
             return outputs[:, 0] * (2 * target - 1)
         return outputs.gather(1, target[:, None])[:, 0]
 
-    def attack_loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
+    def attack_loss(self, outputs: Tensor, labels: Tensor, clean: Tensor | None = None) -> Tensor:
         """Return logsumexp(other logits) - (true logit), whose gradient points as the cross-entropy's."""
         logits = _per_class(outputs)
         others = logits.scatter(1, labels[:, None], -torch.inf)
         return others.logsumexp(1) - logits.gather(1, labels[:, None])[:, 0]
-
-
-def classifier(model: Model, outputs: Outputs | None = None) -> TaskModel:
-    """Wrap a module, a bound method or any callable that gives class scores."""
-    if isinstance(model, TaskModel):
-        return model
-    if outputs is not None:
-        check_choice("outputs", outputs, ("logits", "probabilities"))
-    if not callable(model):
-        raise TypeError(
-            f"`model` must be a module or a function, got {type(model).__name__}. "
-            "For a scikit-learn estimator pass its `predict_proba`."
-        )
-    owner = getattr(model, "__self__", model)
-    return TaskModel(model, owner if isinstance(owner, nn.Module) else None, task=Classification(outputs))
 
 
 def count_classes(logits: Tensor) -> int:

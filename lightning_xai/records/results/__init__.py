@@ -1,0 +1,1 @@
+"""What a ledger says of the predictions in it: a task's metrics over any rows. It needs no torch."""

@@ -1,0 +1,1 @@
+"""Detection: what its outputs and labels mean, and where a step judges them."""

@@ -1,0 +1,142 @@
+"""What following a step gives for the tasks other than classification, and what they share on the way."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_xai.model.capture.graph import Trace, Value
+from lightning_xai.model.capture.layouts import arrangements, mask_of
+from lightning_xai.model.capture.path import Path
+from lightning_xai.model.inputs import as_tensor
+from lightning_xai.tasks.base import Task
+
+FORWARD = "Recorder(forward=lambda module, inputs: ...) with all that the step does to get its predictions"
+
+
+class UnsupportedTask(ValueError):
+    """A step is not about predictions of the batch's labels, as that of a generative model is not."""
+
+
+@dataclass(frozen=True)
+class Clues:
+    """A step's trace, and what the batch and the user say of it.
+
+    Attributes:
+        size: The batch's number of samples.
+        inputs: Its usual inputs, if it is clear which they are.
+        labels: Likewise its labels.
+        picked: Whether the user has pointed to these.
+        returned: The value that the step has returned as `logits`.
+        root: The user's module.
+        ignore_index: The user's.
+        threshold: The user's.
+    """
+
+    trace: Trace
+    size: int
+    inputs: Value | None
+    labels: Value | None
+    picked: bool
+    returned: Value | None
+    root: nn.Module
+    ignore_index: int | None
+    threshold: tuple[float, ...] | None
+
+    def content(self, value: Value) -> Tensor:
+        """Return a value's tensor. One that was too large to keep is computed again from those that were."""
+        known = [one for one in value.ancestors(_is_at_hand) if _is_at_hand(one)]
+        contents = [one.content if one.kept is None else one.kept for one in known]
+        if not _is_at_hand(value):
+            copies = [one.clone() if isinstance(one, Tensor) else one for one in contents]
+            contents = [Path(value, known, self.root).run(self.root, copies)]
+        return as_tensor(contents[0]).as_subclass(Tensor)
+
+    def is_predicted(self, value: Any) -> bool:
+        """Tell whether a value holds floats that the model has had a part in."""
+        if not isinstance(value, Value) or not value.floating or not value.fields or value.is_field:
+            return False
+        return value.learned or (
+            self.inputs in value.fields and not any(True for _ in self.root.parameters())
+        )
+
+    def is_label(self, value: Any) -> bool:
+        """Tell whether a value may be the labels, or made of them."""
+        if not isinstance(value, Value) or value.learned or not value.fields or self.is_predicted(value):
+            return False
+        return not (self.picked and self.labels) or bool(self.labels and self.labels.fields <= value.fields)
+
+    def descendants(self, value: Value) -> Iterator[Value]:
+        """Yield a value and all that is computed from it outside modules."""
+        seen, waiting = {value}, [value]
+        while waiting:
+            yield (one := waiting.pop())
+            made = {
+                out for node in self.trace.users.get(one, ()) if not node.is_module for out in node.outputs
+            }
+            waiting += made - seen
+            seen |= made
+
+    def masks(self, values: Iterable[Value]) -> list[Value]:
+        """Return the masks by which a step has picked from what lies behind some values."""
+        nodes = (one.node for value in values for one in arrangements(value)[:-1] if one.node)
+        return [mask for node in nodes if (mask := mask_of(node)) is not None and not mask.learned]
+
+    def without(self, labels: Tensor, masks: Iterable[Value], fill: float) -> Tensor:
+        """Return labels with `fill` wherever one of the step's masks leaves them out."""
+        for mask in masks:
+            kept = self.content(mask).to(labels.device) != 0
+            if labels.numel() % max(kept.numel(), 1) or not kept.numel():
+                raise ValueError(
+                    "The step picks some of its labels in a way that we cannot follow. Pass "
+                    "Recorder(ignore_index=...)."
+                )
+            labels = torch.where(kept.reshape(-1, 1), labels.reshape(kept.numel(), -1), fill).view(
+                labels.shape
+            )
+        return labels
+
+
+def _is_at_hand(value: Value) -> bool:
+    return value.content is not None or value.kept is not None
+
+
+def is_raw(value: Value, labels: Value) -> bool:
+    """Tell whether the labels have had no part in a value since a module returned it."""
+    behind = value.ancestors(lambda one: one.node is not None and one.node.is_module)
+    return not any(
+        one.is_field and one in labels.fields and not (one.fields & _read(value)) for one in behind
+    )
+
+
+def _read(value: Value) -> frozenset[Value]:
+    """Return the fields that are both sliced for a model's inputs and for its labels, as in forecasting."""
+    outputs = (one for one in value.ancestors() if one.node is not None and one.node.is_module)
+    return frozenset().union(*(one.fields for one in outputs if len(one.fields) == 1))
+
+
+@dataclass(frozen=True)
+class Followed:
+    """The predictions of a step.
+
+    Attributes:
+        task: How to read them.
+        scores: What the step has judged, with a row per sample.
+        labels: What it has judged that against, as the task takes labels.
+        label_fields: The fields of the batch that these come from.
+        value: The scores in the trace, where they can be computed again from there.
+        arrange: Gives that value's tensor the form of `scores`.
+        predicted: The step's own predictions, where it has made others than the task's rule does.
+        obstacle: Why the model cannot be asked about other inputs, if it cannot.
+    """
+
+    task: Task
+    scores: Tensor
+    labels: Tensor
+    label_fields: frozenset[Value]
+    value: Value | None = None
+    arrange: Callable[[Any], Tensor] = as_tensor
+    predicted: Tensor | None = None
+    obstacle: str = ""

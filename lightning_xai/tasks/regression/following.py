@@ -1,0 +1,179 @@
+"""Where a step measures a distance between the model's outputs and the labels."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_xai.model.capture.graph import CONVERSIONS, Node, Value, derived
+from lightning_xai.model.capture.layouts import (
+    BINARY_LOSSES,
+    DIFFERENCES,
+    DISTANCES,
+    PERMUTATIONS,
+    SIGMOIDS,
+    SOFTMAXES,
+    arrangements,
+    mask_of,
+)
+from lightning_xai.model.capture.rows import unconverted
+from lightning_xai.model.inputs import widen
+from lightning_xai.tasks.following import FORWARD, Clues, Followed, is_raw
+from lightning_xai.tasks.regression.task import Regression
+
+_SIZES = ("abs", "absolute", "square", "pow", *CONVERSIONS)
+
+
+@dataclass(frozen=True)
+class Distance:
+    """One such place.
+
+    `rank` is highest for a metric, and `result` holds the distances if the step has them.
+    """
+
+    scores: Value
+    labels: Value
+    rank: int
+    result: Value | None = None
+
+
+def distances(clues: Clues, any_loss: bool = False) -> Iterator[Distance]:
+    """Yield them, whether or not the labels are the batch's. With `any_loss`, a cross-entropy is one too."""
+    for call in clues.trace.metrics:
+        pair = sorted((call.preds, call.target), key=lambda one: not clues.is_predicted(one))
+        if not call.classifies and clues.is_predicted(pair[0]) and not pair[1].learned:
+            yield Distance(pair[0], pair[1], 3)
+    for node in clues.trace.nodes:
+        known = node.function in DISTANCES or (any_loss and node.function in BINARY_LOSSES)
+        if (known or node.function in DIFFERENCES) and len(node.operands) > 1 and node.outputs:
+            scores, labels = sorted(node.operands[:2], key=lambda one: not clues.is_predicted(one))
+            if clues.is_predicted(scores) and not labels.learned and (known or is_raw(scores, labels)):
+                yield Distance(_in_units(scores, node, clues), labels, 1 + known, node.outputs[0])
+
+
+def _in_units(scores: Value, loss: Node, clues: Clues) -> Value:
+    """Return scores on the labels' scale, where a loss takes them on another."""
+    logarithm = loss.function == "poisson_nll_loss" and loss.argument(2, "log_input", default=True)
+    if not (logarithm or loss.function == "binary_cross_entropy_with_logits"):
+        return scores
+    scores.content = clues.content(scores)
+    return derived(clues.trace, torch.exp if logarithm else torch.sigmoid, loss, scores)
+
+
+def _layouts(value: Value) -> list[tuple[Value, bool]]:
+    """Return the arrangements of a value that hold the same numbers, and whether each has another order."""
+    found, permuted = [], False
+    for one in arrangements(value):
+        found.append((one, permuted))
+        if one.node is not None and one.node.function in (
+            *SIGMOIDS,
+            *SOFTMAXES,
+            "exp",
+            "log",
+            "clamp",
+            "one_hot",
+        ):
+            break
+        permuted |= one.node is not None and one.node.function in PERMUTATIONS
+    return found[::-1]
+
+
+def by_sample(distance: Distance, size: int) -> Distance | None:
+    """Return the earliest forms of both sides that have a row per sample, or None if they do not pair up."""
+    for scores, turned in _layouts(distance.scores):
+        for labels, also_turned in _layouts(distance.labels):
+            rows = size == 1 or scores.shape[:1] == labels.shape[:1] == (size,)
+            in_order = not (turned or also_turned) or (
+                turned and also_turned and scores.sides == labels.sides
+            )
+            if rows and scores.floating and scores.count == labels.count and in_order:
+                return replace(distance, scores=scores, labels=labels)
+    return None
+
+
+def _of_all_outputs(distance: Distance) -> Distance:
+    """Go from a distance of one column on both sides to that of all columns."""
+    nodes = [unconverted(one).node for one in (distance.scores, distance.labels)]
+    if not all(node and node.function == "getitem" for node in nodes):
+        return distance
+    (scores, index), (labels, other) = ((node.operands[0], node.leaves[1:]) for node in nodes if node)
+    return (
+        replace(distance, scores=scores, labels=labels)
+        if index == other and scores.shape == labels.shape
+        else distance
+    )
+
+
+def _weights(result: Value | None, clues: Clues) -> Iterator[Value]:
+    """Yield the masks that a step lays on its distances before it sums them."""
+    for node in clues.trace.users.get(result, ()) if result is not None and result.count > 1 else ():
+        others = [one for one in node.operands if not one.learned and one.fields]
+        if node.function in ("mul", "rmul", "getitem") and len(others) == 1:
+            if arrangements(others[0])[-1].boolean or mask_of(node):
+                yield others[0]
+        elif node.function in _SIZES and node.outputs:
+            yield from _weights(node.outputs[0], clues)
+
+
+def _chosen(found: list[tuple[Distance, Distance]]) -> list[tuple[Distance, Distance]]:
+    """Return the distances that are of the step's predictions, each as it was measured and as paired."""
+    if len({one.scores.key for _, one in found}) > 1:
+        found = [(own, _of_all_outputs(one)) for own, one in found]
+    # A metric comes before a loss. Of two scales, that of the labels as the batch has them comes first.
+    best = max((one.rank == 3, unconverted(one.labels).is_field) for _, one in found)
+    leading = [one for _, one in found if (one.rank == 3, unconverted(one.labels).is_field) == best]
+    if len({one.scores.key for one in leading}) > 1:
+        last = max(leading, key=lambda one: one.scores.born)
+        if not {one.scores.key for one in leading} <= {one.key for one in last.scores.ancestors()}:
+            names = sorted({field.name for one in leading for field in one.labels.fields})
+            remedy = "Pick one with Recorder(labels=...)" if len(names) > 1 else f"Pass {FORWARD}"
+            raise ValueError(
+                f"The step measures several outputs against the batch's {' and '.join(map(repr, names))}. "
+                f"{remedy}."
+            )
+        leading = [last]
+    return sorted(
+        (pair for pair in found if pair[1].scores.key == leading[0].scores.key),
+        key=lambda pair: -pair[1].rank,
+    )
+
+
+def _rows(values: Any, shape: tuple[int, ...]) -> Tensor:
+    return widen(values.as_subclass(Tensor)).reshape(-1, *shape)
+
+
+def follow(clues: Clues) -> Followed:
+    """Return the predictions of a regressor's step, or raise `ValueError` with a remedy."""
+    found = [
+        (one, paired)
+        for one in distances(clues, any_loss=True)
+        if clues.is_label(one.labels) and (paired := by_sample(one, clues.size))
+    ]
+    if clues.returned is not None:
+        found = [
+            pair for pair in found if pair[1].scores.key in {one.key for one in arrangements(clues.returned)}
+        ]
+    if not found and clues.labels is not None:  # the loss is inside the model, or of the user's own making
+        outputs = [one for node in clues.trace.nodes if node.is_module for one in node.outputs if one.shape]
+        last = [one for one in outputs if one.node is outputs[-1].node and one.count == clues.labels.count]
+        unjudged = [Distance(one, clues.labels, 0) for one in ([clues.returned] if clues.returned else last)]
+        found = [(one, paired) for one in unjudged if (paired := by_sample(one, clues.size))]
+    if not found:
+        raise ValueError(
+            "Cannot tell which tensor holds the batch's predictions: the step measures no distance between "
+            f"the labels and outputs of their shape, as with quantiles. Pass {FORWARD}, and if need be "
+            "`labels=`."
+        )
+    own, (best, *_) = zip(*_chosen(found), strict=True)
+    task = Regression()
+    labels = task.labels(clues.content(best.labels), clues.size, "labels")
+    masks = [*clues.masks([own[0].labels]), *(mask for one in own for mask in _weights(one.result, clues))]
+    labels = clues.without(labels, masks, math.nan)
+    if clues.ignore_index is not None:
+        labels = labels.masked_fill(labels == clues.ignore_index, math.nan)
+    arrange, value = partial(_rows, shape=labels.shape[1:]), best.scores
+    return Followed(task, arrange(clues.content(value)), labels, best.labels.fields, value, arrange)

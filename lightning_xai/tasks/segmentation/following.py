@@ -1,0 +1,250 @@
+"""From all that a step does with scores per position to its logits, its labels and its rule."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_xai.model.capture.graph import BRANCHES, EXITS, Value, derived
+from lightning_xai.model.capture.layouts import SIGMOIDS, SOFTMAXES, arrangements
+from lightning_xai.model.inputs import widen
+from lightning_xai.tasks.base import IGNORED_LABEL
+from lightning_xai.tasks.classification.rules import logit
+from lightning_xai.tasks.classification.scores import Outputs, may_be_probabilities
+from lightning_xai.tasks.following import FORWARD, Clues, Followed, is_raw
+from lightning_xai.tasks.maps import thinned
+from lightning_xai.tasks.segmentation.task import Segmentation, whole_numbers
+from lightning_xai.tasks.segmentation.uses import Rank, Use, class_axis, is_decided, labels_met, uses
+
+_REWORKED = "the step changes the classes after it has decided on them"
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """Scores per position with labels that fit them. `met` are these as the step has judged against them."""
+
+    scores: Value
+    axis: int
+    labels: Value
+    met: Value
+    uses: list[Use]
+
+    @property
+    def rank(self) -> Rank:
+        """That of its surest use."""
+        return max(use.rank for use in self.uses)
+
+
+def candidates(clues: Clues) -> list[Candidate]:
+    """Return the scores of a step that fit labels per position, and whose uses are the surest."""
+    by_origin: dict[int, list[Use]] = {}
+    for use in uses(clues):
+        by_origin.setdefault(use.chain[-1].key, []).append(use)
+    found = [one for own in by_origin.values() if (one := _fitted(own, clues) or _enlarged(own, clues))]
+    found = [one for one in found if one.rank == max(other.rank for other in found)]
+    named = [one for one in found if one.scores.name in ("out", "logits", "output")]
+    return named if len(named) == 1 else found
+
+
+def _fitted(own: list[Use], clues: Clues) -> Candidate | None:
+    forms = [
+        one
+        for one in reversed(max(own, key=lambda use: use.rank).chain)
+        if one.floating and len(one.shape) > 1
+    ]
+    for met in labels_met(own, clues) if forms else ():
+        for labels in (
+            one for one in reversed(arrangements(met)) if one.count >= met.count or met.count % one.count == 0
+        ):
+            for scores in forms:
+                if (axis := class_axis(scores.shape, labels.shape, clues)) is not None and is_raw(
+                    scores, labels
+                ):
+                    return Candidate(scores, axis, labels, met, own)
+    return None
+
+
+def _resized(logits: Tensor, size: tuple[int, ...]) -> Tensor:
+    return F.interpolate(logits, size, mode="bilinear", align_corners=False)
+
+
+def _enlarged(own: list[Use], clues: Clues) -> Candidate | None:
+    """Return Hugging Face's small logits at the size at which the loss inside the model has judged them."""
+    logits = own[0].chain[-1]
+    if (node := logits.node) is None or _inner_ignore_index(logits) is None or len(logits.shape) != 4:
+        return None
+    for labels in (
+        one for one in node.operands if len(one.shape) == 3 and not one.floating and clues.is_label(one)
+    ):
+        logits.content = clues.content(logits)
+        large = derived(
+            clues.trace, _resized, replace(node, order=node.order + 1), logits, tuple(labels.shape[1:])
+        )
+        return Candidate(large, 1, labels, labels, [Use([large], Rank.SQUASH, True, of_probabilities=False)])
+    return None
+
+
+def _inner_ignore_index(scores: Value) -> int | None:
+    modules = (
+        part
+        for one in scores.ancestors()
+        if one.node and one.node.is_module
+        for part in one.node.call.modules()
+    )
+    known = (getattr(getattr(part, "config", None), "semantic_loss_ignore_index", None) for part in modules)
+    return next((index for index in known if index is not None), None)
+
+
+def _ignored(own: Candidate, clues: Clues, classes: int) -> int | None:
+    """Return the label that the step leaves out: by an argument, or by a mask of its own."""
+    after = set(clues.descendants(own.uses[0].chain[-1]))
+    given = [call.settings.get("ignore_index") for call in clues.trace.metrics if call.preds in after]
+    if not given or None not in given:  # one metric may leave out a class that another counts
+        given = [*given, *(use.ignore_index for use in own.uses)]
+    else:
+        given = [
+            index
+            for index in (*given, *(use.ignore_index for use in own.uses))
+            if index not in range(classes)
+        ]
+    forms = {
+        one for one in clues.descendants(own.labels) if not one.learned and own.labels in arrangements(one)
+    }
+    for node in (node for one in forms for node in clues.trace.users.get(one, ())):
+        if node.function in ("ne", "eq") and type(index := node.leaves[-1]) is int:
+            masks = any(
+                user.function == "mul" and forms & set(user.operands)
+                for user in clues.trace.users.get(node.outputs[0], ())
+            )
+            given += [index] * (index not in range(classes) or (node.function == "ne" and masks))
+    return next(
+        (index for index in (*given, _inner_ignore_index(own.scores)) if index not in (None, IGNORED_LABEL)),
+        None,
+    )
+
+
+def _squashes(chain: list[Value], start: Value | None = None) -> bool:
+    """Tell whether probabilities come out at the end of a chain, from one of its values on."""
+    names = [one.node.function for one in chain[: chain.index(start) if start in chain else -1] if one.node]
+    return next(
+        (not name.startswith("log") for name in names if name in (*SOFTMAXES, *SIGMOIDS, "exp", "log")), False
+    )
+
+
+def _outputs(own: Candidate, scores: Tensor, each: bool) -> Outputs:
+    if _squashes(arrangements(own.scores)):
+        return "probabilities"
+    for use in own.uses:
+        if use.of_probabilities is not None and not _squashes(use.chain, own.scores):
+            return "probabilities" if use.of_probabilities else "logits"
+    rows = thinned(scores, scores.ndim - 2, 4096).movedim(1, -1).reshape(-1, scores.shape[1])
+    return "probabilities" if may_be_probabilities(rows, each) else "logits"
+
+
+def _cuts(own: Candidate, outputs: Outputs, clues: Clues) -> tuple[float, ...]:
+    if clues.threshold is not None:
+        return tuple(map(logit, clues.threshold))
+    judged = {one for call in clues.trace.metrics for one in arrangements(call.preds)}
+    deciding = [use for use in own.uses if use.threshold is not None]
+    deciding = [use for use in deciding if use.rank is Rank.METRIC or use.result in judged] or deciding
+    cuts = {
+        round(
+            logit(cut)
+            if use.rank is Rank.METRIC or outputs == "probabilities" or _squashes(use.chain)
+            else cut,
+            6,
+        )
+        + 0.0
+        for use in deciding
+        if (cut := use.threshold) is not None
+    }
+    left = any(
+        node.function in EXITS - BRANCHES
+        and one.floating
+        and one.count >= own.scores.count // clues.size
+        and own.scores in arrangements(one)
+        for one in clues.descendants(own.scores)
+        for node in clues.trace.users.get(one, ())
+    )
+    if len(cuts) > 1 or (left and not cuts):
+        how = "with several thresholds" if cuts else "outside torch"
+        raise ValueError(
+            f"The step decides on its scores {how}. Pass Recorder(threshold=...), as a probability."
+        )
+    return tuple(cuts) or (0.0,)
+
+
+def _reworked(own: Candidate, clues: Clues) -> Value | None:
+    """Return the classes that a step has judged, if they are not those of its decision."""
+    decided = {use.result for use in own.uses if use.result is not None}
+    after = {one for result in decided for one in clues.descendants(result)}
+    for call in clues.trace.metrics:
+        if (
+            call.preds.count == own.labels.count
+            and is_decided(call.preds)
+            and (call.preds in after or call.preds.returned)
+        ):
+            return None if decided & set(arrangements(call.preds)) else call.preds
+    for node in (
+        node for one in after if decided & set(arrangements(one)) for node in clues.trace.users.get(one, ())
+    ):
+        shifts = node.function in ("add", "sub") and len(node.operands) == 1
+        looks_up = (
+            node.function == "getitem" and not node.operands[0].fields and len(node.operands[0].shape) == 1
+        )
+        resizes = node.function == "interpolate" or "pool" in node.function
+        if (shifts or looks_up or resizes) and any(
+            one.fields & own.labels.fields - node.outputs[0].fields
+            for one in clues.descendants(node.outputs[0])
+        ):
+            return node.outputs[0]
+    return None
+
+
+def _classes_second(values: Any, axis: int) -> Tensor:
+    values = values.as_subclass(Tensor)
+    values = values[:, None] if axis == 0 else values.movedim(axis, 1)
+    return values.reshape(*values.shape[:2], *(side for side in values.shape[2:] if side > 1))  # type: ignore[no-any-return]
+
+
+def _arranged(values: Any, axis: int) -> Tensor:
+    return widen(_classes_second(values, axis))
+
+
+def follow(clues: Clues, outputs: Outputs | None) -> Followed:
+    """Return the predictions of a segmentation's step, or raise `ValueError` with a remedy."""
+    if len(found := candidates(clues)) != 1:
+        seen = (
+            f"judges {len(found)} sets of scores" if found else "has no scores that fit labels per position"
+        )
+        raise ValueError(f"The step {seen}. Pass {FORWARD}, and if need be `labels=`.")
+    (own,), arrange = found, partial(_arranged, axis=found[0].axis)
+    scores, labels = arrange(clues.content(own.scores)), whole_numbers(clues.content(own.labels))
+    if spread := labels.numel() == scores.numel() and scores.shape[1] > 1:
+        labels = _classes_second(labels.view(own.scores.shape), own.axis)
+    votes = [
+        use.competing for use in sorted(own.uses, key=lambda use: -use.rank) if use.competing is not None
+    ]
+    if spread and not votes:
+        votes = [bool((labels.sum(1) == 1).all())]
+    task = Segmentation(each=spread and not votes[0], arranged=True)
+    task = replace(task, outputs=outputs or _outputs(own, scores, task.each))
+    if task.each or scores.shape[1] == 1:
+        task = replace(task, cuts=_cuts(own, task.outputs or "logits", clues))
+    ignored = (
+        _ignored(own, clues, max(scores.shape[1], 2)) if clues.ignore_index is None else clues.ignore_index
+    )
+    labels = labels if ignored is None else labels.masked_fill(labels == ignored, IGNORED_LABEL)
+    labels = clues.without(labels, clues.masks([own.met]), IGNORED_LABEL)
+    labels = task.fitted(labels, scores) if spread else labels.reshape(scores[:, 0].shape)
+    followed = Followed(task, scores, labels, own.labels.fields, own.scores, arrange)
+    if (other := _reworked(own, clues)) is None:
+        return followed
+    if other.count != labels.numel():
+        raise ValueError(f"Cannot follow the step: {_REWORKED}. Pass {FORWARD}, as logits.")
+    predicted = whole_numbers(clues.content(other)).view(labels.shape)
+    same = torch.equal(predicted, task.predict(task.logits(scores)))
+    return followed if same else replace(followed, predicted=predicted, obstacle=_REWORKED)

@@ -1,0 +1,163 @@
+"""Where a step reads scores per position: a softmax, a loss, a decision or a metric, and the labels there."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import IntEnum
+
+from lightning_xai.model.capture.graph import Node, Value
+from lightning_xai.model.capture.layouts import (
+    BINARY_LOSSES,
+    CLASS_LOSSES,
+    COMPARISONS,
+    SIGMOIDS,
+    SOFTMAXES,
+    arrangements,
+)
+from lightning_xai.tasks.following import Clues
+from lightning_xai.tasks.maps import OUTPUT_NAMES
+
+
+class Rank(IntEnum):
+    """How sure a use makes us that it is of the step's predictions, from the least."""
+
+    OUTPUT = 0
+    SQUASH = 1
+    LOSS = 2
+    DECISION = 3
+    METRIC = 4
+    RETURNED = 5
+
+
+@dataclass(frozen=True)
+class Use:
+    """One such place.
+
+    Attributes:
+        chain: The `arrangements` of what was read.
+        competing: Whether it takes the classes to compete, if it shows that.
+        labels: What it has met them with.
+        threshold: Above which it says yes, on the scale of what it has read.
+        of_probabilities: Whether what it has read are probabilities, if it shows that.
+        result: Of a decision.
+    """
+
+    chain: list[Value]
+    rank: Rank
+    competing: bool | None = None
+    labels: Value | None = None
+    threshold: float | None = None
+    of_probabilities: bool | None = None
+    ignore_index: int | None = None
+    result: Value | None = None
+
+
+def _at(node: Node, clues: Clues) -> Use | None:
+    name = node.function
+    if not node.operands or not node.outputs or not clues.is_predicted(read := node.operands[0]):
+        return None
+    if name in (*SOFTMAXES, *SIGMOIDS):
+        return Use(arrangements(read), Rank.SQUASH, name in SOFTMAXES, of_probabilities=False)
+    if name in (*CLASS_LOSSES, *BINARY_LOSSES):
+        labels, ignored = node.argument(1, "target"), node.argument(None, "ignore_index")
+        squashed = name == "binary_cross_entropy"
+        return Use(arrangements(read), Rank.LOSS, name in CLASS_LOSSES, labels, None, squashed, ignored)
+    if (
+        name in ("argmax", "max")
+        and not node.outputs[-1].floating
+        and node.argument(1, "dim", "axis") is not None
+    ):
+        return Use(arrangements(read), Rank.DECISION, True, result=node.outputs[-1])
+    if name in COMPARISONS:
+        cut = 0.5 if name == "round" else node.argument(1, "other")
+        if isinstance(cut, Value) and cut.count == 1 and not cut.fields:
+            cut = float(clues.content(cut))
+        if isinstance(cut, int | float):
+            return Use(arrangements(read), Rank.DECISION, False, threshold=cut, result=node.outputs[0])
+    return None
+
+
+def uses(clues: Clues) -> Iterator[Use]:
+    """Yield them all, also those that are not per position."""
+    yield from filter(None, (_at(node, clues) for node in clues.trace.nodes))
+    for call in clues.trace.metrics:
+        if call.classifies and clues.is_predicted(call.preds) and not is_decided(call.preds):
+            competing, cut = call.preds.count > call.target.count, call.settings.get("threshold")
+            decides = not {"thresholds", "n_bins"} & set(call.settings)
+            yield Use(
+                arrangements(call.preds),
+                Rank.METRIC if decides else Rank.LOSS,
+                competing,
+                call.target,
+                None if competing or not decides else cut,
+                ignore_index=call.settings.get("ignore_index"),
+            )
+    if clues.returned is not None:
+        yield Use(arrangements(clues.returned), Rank.RETURNED)
+    modules = [
+        node for node in clues.trace.nodes if node.is_module and any(one.learned for one in node.outputs)
+    ]
+    for value in modules[-1].outputs if modules else ():
+        if value.floating and (
+            value.name in OUTPUT_NAMES or sum(bool(one.shape) for one in modules[-1].outputs) == 1
+        ):
+            yield Use([value], Rank.OUTPUT)
+
+
+def is_decided(value: Value) -> bool:
+    """Tell whether a value holds classes, though perhaps as floats."""
+    origin = arrangements(value)[-1]
+    return not origin.floating or (origin.node is not None and origin.node.function == "round")
+
+
+def labels_met(own: list[Use], clues: Clues) -> Iterator[Value]:
+    """Yield what may be the labels of some scores, the likeliest first, in any arrangement."""
+    origin = own[0].chain[-1]
+    after = set(clues.descendants(origin))
+    metrics = [call.target for call in clues.trace.metrics if call.preds in after]
+    yield from (one for one in (*metrics, *(use.labels for use in own)) if one and clues.is_label(one))
+    mixed = {
+        one
+        for value in after
+        for node in clues.trace.users.get(value, ())
+        for one in node.sources
+        if clues.is_label(one) and clues.inputs not in one.fields and one not in after
+    }
+    if clues.labels is not None:
+        mixed = {one for one in mixed if clues.labels.fields & one.fields} or mixed
+    if mixed:  # a loss of the user's own making has its labels in several forms, which have one origin
+        shared = set.intersection(*({one for one in value.ancestors() if one.fields} for value in mixed))
+        yield from sorted((one for one in shared if not _is_one_hot(one)), key=lambda one: -one.born)
+    if clues.labels is not None:
+        yield clues.labels
+    unread = [
+        one
+        for one in clues.trace.fields
+        if one is not clues.inputs and len(one.shape) > 1 and clues.is_label(one)
+    ]
+    unread = [one for one in unread if one not in origin.fields] or unread  # a model may take its labels too
+    yield from unread if len(unread) == 1 else ()
+
+
+def _is_one_hot(value: Value) -> bool:
+    """Tell whether a step has spread labels over more values than the batch has."""
+    return all(value.count > field.count for field in value.fields)
+
+
+def class_axis(scores: tuple[int, ...], labels: tuple[int, ...], clues: Clues) -> int | None:
+    """Return the axis of scores that has the classes, if they fit labels per position.
+
+    0 is a binary model's none.
+    """
+    if not (len(scores) > 1 and scores[0] == clues.size and labels[:1] == (clues.size,)):
+        return None
+    inputs, places = clues.inputs.shape if clues.inputs else (), [side for side in labels[1:] if side > 1]
+    axes = [len(scores) - 1, 1] if len(inputs) == 2 else [1, len(scores) - 1]
+
+    def besides(axis: int) -> list[int]:
+        return [side for place, side in enumerate(scores) if place not in (0, axis) and side > 1]
+
+    if places and len(scores) > 2 and (fitting := [axis for axis in axes if besides(axis) == places]):
+        return fitting[0]
+    if not places or besides(0) != places:
+        return None
+    return axes[0] if len(scores) > 2 and len(scores) >= len(inputs) and (inputs or len(scores) > 3) else 0
