@@ -83,8 +83,11 @@ class Conductor:
         }
         found |= {f"{name}/*": f"{name} is left out: {why}" for name, why in self._policy.left_out.items()}
         found |= {key: f"{key} was skipped after {fault.why}" for key, fault in self._faults.items()}
-        return found | {
+        found |= {
             f"{one.name}/{stage}": why for stage, why in self.publisher.lost.items() for one in self.due
+        }
+        return {
+            key: why for key, why in found.items() if key.partition("/")[0] not in self._policy.not_missed
         }
 
     def start(self, kind: str, loaders: Any, closing: Closing | None = None) -> None:
@@ -258,7 +261,12 @@ class Conductor:
         report.ledgers[current.stage] = with_columns(current.ledger, stored_only)
         if self._working(recording) and not current.rehearsal:
             with turns.timed(self._recorder):
-                faults = self._policy.left_out | {name: fault.why for name, fault in turns.faults.items()}
+                faults = {
+                    name: why
+                    for name, why in self._policy.left_out.items()
+                    if name not in self._policy.not_missed
+                }
+                faults |= {name: fault.why for name, fault in turns.faults.items() if fault.missed}
                 self.publisher.write(current, report, pages, previews, self._working(recording), faults)
         for observer in self._working(recording):
             report.scalars[f"{observer.name}/{current.stage}/seconds"] = turns.seconds[observer.name]

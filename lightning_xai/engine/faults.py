@@ -10,17 +10,21 @@ from dataclasses import dataclass, field
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_info
 
-from lightning_xai.engine.observer import BaseObserver
+from lightning_xai.engine.observer import BaseObserver, OtherTask
 from lightning_xai.records.ledger import SampleMismatch
 from lightning_xai.tasks.following import UnsupportedTask
 
 
 @dataclass(frozen=True)
 class Fault:
-    """Why a callback has no result in a pass, and whether it is left out of all later ones too."""
+    """Why a callback has no result in a pass, and whether it is left out of all later ones too.
+
+    It is not `missed` if it has no meaning for the task.
+    """
 
     why: str
     lasting: bool = False
+    missed: bool = True
 
 
 @dataclass
@@ -49,10 +53,12 @@ class FaultPolicy:
 
     Attributes:
         left_out: The optional callbacks that cannot work on this model or its data, and why.
+        not_missed: Those of them that have no meaning for the task.
     """
 
     def __init__(self, trainer: Trainer, left_out: Mapping[str, str]) -> None:
         self._trainer, self.left_out = trainer, dict(left_out)
+        self.not_missed: set[str] = set()
         self._proven: set[str] = set()
         self._told: set[str] = set()
 
@@ -67,7 +73,7 @@ class FaultPolicy:
             if aside or (
                 observer.optional and (observer.name not in self._proven or isinstance(error, SampleMismatch))
             ):
-                turns.faults[observer.name] = Fault(str(error), lasting=True)
+                turns.faults[observer.name] = Fault(str(error), True, not isinstance(error, OtherTask))
                 return
             if not _is_training(self._trainer):
                 raise
@@ -81,6 +87,7 @@ class FaultPolicy:
             if fault.lasting and name not in self.left_out:
                 self.tell(f"{name} is left out: {fault.why}")
                 self.left_out[name] = fault.why
+                self.not_missed.update([name] * (not fault.missed))
 
     def tell(self, message: str) -> None:
         """Say once what our results do not cover."""

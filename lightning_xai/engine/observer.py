@@ -19,6 +19,10 @@ from lightning_xai.records.run import StoredPass, load_pass
 T = TypeVar("T")
 
 
+class OtherTask(ValueError):
+    """A callback has no meaning for the task at hand."""
+
+
 class XAICallback(Callback):
     """A callback with a name, a schedule, and plain state that goes into checkpoints.
 
@@ -111,7 +115,7 @@ class BaseObserver(XAICallback):
         """Raise if it has no meaning for a task."""
         if self.tasks is not None and task not in self.tasks:
             hint = " List the labels to follow, as Recorder(multilabel=[...])." * (task == "multilabel")
-            raise ValueError(
+            raise OtherTask(
                 f"{type(self).__name__} is for {' and '.join(self.tasks)}, and this is {task}.{hint}"
             )
 

@@ -28,7 +28,7 @@ def fit(module, batches, *others, epochs=1, **options):
     )
     trainer.fit(module, batches, batches)
     stored = xai.load_run(".").last()
-    assert set(stored.faults) == {"calibration", "shortcuts"}
+    assert stored.faults == {}
     assert stored.scalars["interventions/val/worst_drop"] == pytest.approx(0, abs=2e-3)
     return {name: float(value) for name, value in trainer.callback_metrics.items()}, stored.scalars
 

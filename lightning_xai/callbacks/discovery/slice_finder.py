@@ -168,7 +168,10 @@ class SliceFinder(Observer):
         }
         cluster = attributes.pop("cluster", None)
         own = ledger.own_columns(rows)
-        attributes |= {name: rows[name] for name in rows.column_names if name not in own and "/" not in name}
+        given = {name: rows[name] for name in rows.column_names if name not in own and "/" not in name}
+        attributes = (
+            given | attributes | given
+        )  # of two conditions that pick the same rows, the first is named
         if pa.types.is_integer(rows["label"].type):  # the ends of a quantity always err more than its middle
             classes, codes = np.unique(ledger.values(rows, "label"), return_inverse=True)
             attributes["label"] = pa.array(

@@ -1,0 +1,55 @@
+"""A small FCOS of torchvision learns to find garments, and `default_callbacks()` shows what its errors cost.
+
+python examples/detection.py [--data runs/data] [--log-dir runs/detection]
+"""
+
+import lightning as L
+import torch
+from garments import CLASSES, SIDE, make_scenes, set_up
+from segmentation import block
+from torch import nn
+from torch.utils.data import DataLoader
+from torchvision.models.detection import fcos
+from torchvision.models.detection.anchor_utils import AnchorGenerator
+
+import lightning_xai as xai
+
+
+class Finder(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        backbone = nn.Sequential(block(3, 16, 2), block(16, 32, 2), block(32, 64, 2), block(64, 64))
+        backbone.out_channels, anchors = 64, AnchorGenerator(((8,),), ((1.0,),))
+        head = fcos.FCOSHead(64, 1, len(CLASSES), num_convs=1)
+        self.detector = fcos.FCOS(backbone, len(CLASSES), SIDE, SIDE, anchor_generator=anchors, head=head)
+
+    def training_step(self, batch):
+        return sum(self.detector(batch["images"], batch["objects"]).values())
+
+    def validation_step(self, batch):
+        return self.detector(batch["images"])
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), 2e-3)
+
+
+def collate(scenes):
+    names = {"images": "image", "objects": "objects", "surface": "surface"}
+    return {name: [one[key] for one in scenes] for name, key in names.items()}
+
+
+if __name__ == "__main__":
+    folder, options = set_up("detection", __doc__.splitlines()[0])
+    callbacks = [
+        *xai.default_callbacks(class_names=list(CLASSES), attributes=["surface"]),
+        xai.GradCAM(),
+        xai.Interventions(
+            {"mirrored": lambda pixels: pixels.flip(-1), "blur": xai.Blur(1.5)}, every_n_epochs=5
+        ),
+        xai.FGSM([2 / 255, 8 / 255], every_n_epochs=5),
+    ]
+    L.Trainer(max_epochs=10, callbacks=callbacks, **options).fit(
+        Finder(),
+        DataLoader(make_scenes(folder, 1600, train=True), 16, shuffle=True, collate_fn=collate),
+        DataLoader(make_scenes(folder, 300, train=False), 50, collate_fn=collate),
+    )
