@@ -32,6 +32,10 @@ GROUPS = {
     "defaults": "records",
     "growth": "records",
     "memory": "memory",
+    "overhead_of_tasks": "tasks",
+    "segmentation_slices": "tasks",
+    "all_targets": "tasks",
+    "growth_of_masks": "tasks",
 }
 NEED_DATA = ("lime_rows_and_texts", "anchors_rows", "anchors_queries")
 

@@ -1,7 +1,7 @@
 """Every use of torch's private parts, so that a new release of torch has one file to break."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode, _pop_mode, _push_mode
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
@@ -35,6 +36,15 @@ def version(tensor: Tensor) -> int:
 def share_memory(first: Tensor, second: Tensor) -> bool:
     """Tell whether one tensor is a view of the other."""
     return torch._C._is_alias_of(first, second)  # type: ignore[attr-defined]
+
+
+def place_in_memory(tensor: Tensor) -> Hashable | None:
+    """Return what is equal for two tensors exactly if they show the same memory in the same way."""
+    with torch._C.DisableTorchFunctionSubclass():
+        if not torch._C._has_storage(tensor) or tensor.is_nested:
+            return None
+        memory = StorageWeakRef(tensor.untyped_storage())  # type: ignore[no-untyped-call]
+        return memory, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 def own_buffers(module: nn.Module) -> dict[str, Any]:

@@ -111,6 +111,8 @@ def _end_of_the_encoder(sites: Sequence[Site]) -> Site:
     """
     weighted = [place for place, site in enumerate(sites) if isinstance(site.module, _WEIGHTED)]
     inner = [site for site in sites[: max(weighted, default=0) or None] if _suits(site)] or sites
+    # A detector's heads are side by side, and that for the boxes has no part in a score.
+    inner = [site for site in inner if "backbone" in site.name.split(".")] or inner
     grows = (
         place
         for place in range(1, len(inner))

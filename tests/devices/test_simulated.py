@@ -16,6 +16,9 @@ TESTS = Path(__file__).parents[1]
 @pytest.mark.parametrize("device", ["simulated-cuda", "simulated-mps"])
 def test_on_the_simulator(device):
     suites = TESTS / "callbacks/test_contract.py", TESTS / "devices/test_on_a_device.py"
+    suites += (
+        f"{TESTS}/tasks/test_contract_of_tasks.py::test_training_is_bit_identical_and_each_name_was_promised",
+    )
     options = "-q", "--tb=short", "-p", "no:cacheprovider", f"--device={device}"
     done = subprocess.run([sys.executable, "-m", "pytest", *options, *suites], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-5000:]

@@ -81,22 +81,20 @@ def test_torchgeo_segmentation(task, loss, ignored):
 
 
 def test_torchgeo_detection():
-    module = trainers.ObjectDetectionTask("faster-rcnn", "resnet18", num_classes=3, lr=3e-4)
+    module = trainers.ObjectDetectionTask("faster-rcnn", "resnet18", num_classes=3, lr=0)
     module.model.transform.min_size, module.model.transform.max_size = (64,), 64
-    module.model.rpn._post_nms_top_n, module.model.roi_heads.fg_bg_sampler.batch_size_per_image = (
-        {"training": 60, "testing": 20},
-        32,
-    )
+    module.model.rpn._post_nms_top_n = {"training": 20, "testing": 20}
+    module.model.roi_heads.fg_bg_sampler.batch_size_per_image = 16
+    with torch.no_grad():  # an untrained model finds only what it has drawn itself
+        objects = module.model.eval()(IMAGES)
     batch = {
         "image": IMAGES,
-        "bbox_xyxy": [one["boxes"] for one in OBJECTS],
-        "label": [one["labels"] for one in OBJECTS],
+        "bbox_xyxy": [one["boxes"][:6:2] for one in objects],
+        "label": [one["labels"][:6:2] for one in objects],
     }
-    logged, ours = fit(module, DataLoader([batch], None), xai.GradCAM(), xai.FGSM(0.03), epochs=25)
-    assert (
-        ours["recorder/val/map_50"] == pytest.approx(logged["val_map_50"], abs=0.011)
-        and logged["val_map_50"] > 0
-    )
+    logged, ours = fit(module, DataLoader([batch], None), xai.GradCAM(), xai.FGSM(0.03))
+    assert ours["recorder/val/map_50"] == pytest.approx(logged["val_map_50"], abs=0.011)
+    assert ours["fgsm/val/map_50"] < logged["val_map_50"]
 
 
 class Pets(L.LightningModule):

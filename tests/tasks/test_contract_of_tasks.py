@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from kit import OBSERVERS, evaluate, figures, make, passes, trainer
-from worlds import HEADLINES, NETWORKS, World, batches, data, labels_of, scenes
+from kit import evaluate, figures, passes, trainer
+from worlds import HEADLINES, NETWORKS, World, batches, data, labels_of, observers, scenes
 
 import lightning_xai as xai
 from lightning_xai import functional as F
@@ -18,15 +18,6 @@ from lightning_xai.dashboard.library import Library
 from lightning_xai.dashboard.views import Views
 
 each_task = pytest.mark.parametrize("task", HEADLINES)
-
-
-def observers(task):
-    own = [
-        make(kind)
-        for kind in OBSERVERS
-        if kind not in (xai.Recorder, xai.SliceMetrics) and task in (kind.tasks or [task])
-    ]
-    return [xai.Recorder(attributes=["site"], probes=3), xai.SliceMetrics(min_count=2), *own]
 
 
 def fitted(task, *callbacks, validation=None, **options):

@@ -342,7 +342,18 @@ def test_torchvisions_detector_after_its_losses():
     parts = {"net": net, "map": MeanAveragePrecision()}
     assert check(step, (list(IMAGES), OBJECTS), "map_50", **parts)["recorder/val/map_50"] > 0
     maps = xai.functional.grad_cam(net, IMAGES[:1], task="detection")
-    assert list(maps.layers) == ["backbone.0"] or maps.values.shape == (1, 24, 24)
+    assert list(maps.layers) == ["backbone"] and maps.values.any()
+
+
+def test_tensors_that_are_wrapped_and_unwrapped_on_the_way():
+    class Tagged(torch.Tensor):
+        pass
+
+    def step(parts, images, masks):
+        logits = parts.net(images.as_subclass(Tagged).as_subclass(torch.Tensor)).as_subclass(Tagged)
+        return (logits.argmax(1) == masks).float().mean().as_subclass(torch.Tensor)
+
+    check(step, (IMAGES, MASKS), "pixel_accuracy", xai.Saliency(), net=nn.Conv2d(3, 3, 1))
 
 
 def test_forward_is_the_remedy_for_quantiles():

@@ -6,8 +6,11 @@ An object is a bright square in one channel, which is its class. At the site "fo
 import lightning as L
 import torch
 import torch.nn.functional as F
+from kit import OBSERVERS, make
 from torch import nn
 from torch.utils.data import DataLoader
+
+import lightning_xai as xai
 
 SIDE = 24
 
@@ -111,6 +114,15 @@ def batches(images, labels, batch_size=8, **options):
 def data(task, count=24, batch_size=8, seed=0, fog=True, **options):
     images, masks, objects = scenes(count, seed, fog)
     return batches(images, labels_of(task, masks, objects), batch_size, **options)
+
+
+def observers(task):
+    own = [
+        make(kind)
+        for kind in OBSERVERS
+        if kind not in (xai.Recorder, xai.SliceMetrics) and task in (kind.tasks or [task])
+    ]
+    return [xai.Recorder(attributes=["site"], probes=3), xai.SliceMetrics(min_count=2), *own]
 
 
 class World(L.LightningModule):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import lightning as L
 import torch
+import worlds
 from kit import QUIET, Module, dict_loader, every_observer, images, loader, one_per_family
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import TensorBoardLogger
@@ -81,8 +82,19 @@ def judged(devices):
     )
 
 
+def tasks(devices):
+    """Validate each task but classification twice, on samples that do not divide by the ranks."""
+    for task in worlds.HEADLINES:
+        logger = TensorBoardLogger("logs", task, version=f"{devices}x1")
+        trainer = L.Trainer(callbacks=worlds.observers(task), devices=devices, logger=logger, **QUIET)
+        for _ in range(2):
+            trainer.validate(worlds.World(task), worlds.data(task, 13, 5), verbose=False)
+
+
 def main(scenario, strategy, devices, nodes):
     torch.set_num_threads(1)
+    if scenario == "tasks":
+        return tasks(devices)
     if scenario in ("sharded", "judged"):
         return (sharded if scenario == "sharded" else judged)(devices)
     if strategy == "inference":  # Lightning leaves inference mode on unless the backend is exactly "gloo"

@@ -28,7 +28,7 @@ def launch(scenario, strategy, devices, nodes=1, folder="."):
     command = [sys.executable, HERE / "distributed_job.py", scenario, strategy, str(devices), str(nodes)]
     shared = {
         **os.environ,
-        "PYTHONPATH": str(HERE.parent),
+        "PYTHONPATH": os.pathsep.join(map(str, (HERE.parent, HERE.parent / "tasks"))),
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(port),
     }
@@ -67,12 +67,24 @@ def test_numbers_probes_and_maps_equal_those_of_one_process(alone, strategy, dev
     shared = xai.load_run(f"logs/{devices}x{nodes}").passes
     assert [one.stage for one in shared] == [one.stage for one in alone]
     assert any("saliency/val_odd/drift" in one.scalars for one in shared)
+    assert_same(shared, alone, ["id", "label", "prediction"])
+
+
+def test_every_task_equals_one_process():
+    for devices in (1, 2):
+        codes, printed = launch("tasks", "", devices)
+        assert codes == [0], printed
+    for task in ("regression", "segmentation", "detection"):
+        alone, shared = (xai.load_run(f"logs/{task}/{devices}x1").passes for devices in (1, 2))
+        assert shared[-1].faults == {} and "saliency/val/drift" in shared[-1].scalars
+        assert_same(shared, alone, ["id", "label", "correct"])
+
+
+def assert_same(shared, alone, columns):
     for ours, expected in zip(shared, alone, strict=True):
         scalars = [figures(one.scalars) for one in (ours, expected)]
         assert scalars[0] == pytest.approx(scalars[1], abs=1e-4, nan_ok=True)
-        ledgers = [
-            one.ledger().sort_by("id").select(["id", "label", "prediction"]) for one in (ours, expected)
-        ]
+        ledgers = [one.ledger().sort_by("id").select(columns) for one in (ours, expected)]
         assert ledgers[0].equals(ledgers[1])
         arrays = ours.arrays()
         for name, values in expected.arrays().items():

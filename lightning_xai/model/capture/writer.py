@@ -1,7 +1,7 @@
 """Adding calls to a trace, with the bookkeeping that views and changes in place need."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import wraps
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from lightning_xai.model.capture.graph import EXITS, MetricCall, Node, Trace, Value
 from lightning_xai.model.capture.layouts import READERS, arrangements
 from lightning_xai.model.capture.structure import Template, is_data, named_data
-from lightning_xai.model.compat import share_memory
+from lightning_xai.model.compat import place_in_memory, share_memory
 
 
 def _harmless(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -30,7 +30,7 @@ def _harmless(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def after_writes(view: Tensor, *writes: Tensor) -> Tensor:
-    """Stands for a tensor whose memory has been changed through another."""
+    """Stands for a tensor that shows the memory of an earlier one, perhaps changed since through others."""
     return view
 
 
@@ -48,6 +48,7 @@ class TraceWriter:
     def __init__(self, keeps_maps: bool = False) -> None:
         self._keeps_maps, self._returned = keeps_maps, list[Value]()
         self.trace = Trace()
+        self._places: dict[Hashable, Value] = {}
         self.error: Exception | None = None
 
     def mark(self) -> tuple[int, int]:
@@ -69,6 +70,8 @@ class TraceWriter:
             alive = (lambda: data) if isinstance(data, nn.Parameter) else weakref.ref(data)
             value = Value(shape, data.is_floating_point(), data.device, alive, len(self.trace.nodes))
             value.boolean = data.dtype == torch.bool
+            if (place := place_in_memory(data)) is not None:
+                self._places[place] = value
         else:
             shape, floating = np.shape(data), isinstance(data, np.ndarray) and data.dtype.kind == "f"
             value = Value(shape, floating, None, lambda: data, len(self.trace.nodes))
@@ -84,14 +87,18 @@ class TraceWriter:
         if (value := self.trace.find(leaf)) is None:
             if isinstance(leaf, list | tuple):
                 return leaf
-            value = self._new(leaf)
-            value.content = leaf
-        if value.seen == len(value.writes):
+            # No mode sees `as_subclass`, by which MONAI and torchvision wrap and unwrap their tensors.
+            if not isinstance(leaf, Tensor) or (value := self._places.get(place_in_memory(leaf))) is None:
+                value = self._new(leaf)
+                value.content = leaf
+                return value
+        elif value.seen == len(value.writes):
             return value
         operands = [value, *value.writes[value.seen :]]
+        name = "" if operands[1:] else "as_subclass"
         template = Template.of(((None,) * len(operands), {}), [])
         assert template is not None
-        return self._output(self._append(Node("", after_writes, template, operands, 0)), leaf, value)
+        return self._output(self._append(Node(name, after_writes, template, operands, 0)), leaf, value)
 
     def _append(self, node: Node) -> Node:
         node.order = len(self.trace.nodes)
