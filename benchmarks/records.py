@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+import time
 import tracemalloc
 from contextlib import redirect_stdout
 from functools import partial
@@ -47,19 +48,37 @@ def validator(folder, *callbacks):
     return L.Trainer(callbacks=list(callbacks), logger=TensorBoardLogger(folder), **options)
 
 
+class InSteps:
+    """Adds up the time of the module's own steps."""
+
+    def __init__(self, module):
+        self.seconds, step = 0.0, module.validation_step
+
+        def timed_step(batch):
+            start = time.perf_counter()
+            step(batch)
+            if DEVICE == "cuda":
+                torch.cuda.synchronize()
+            self.seconds += time.perf_counter() - start
+
+        module.validation_step = timed_step
+
+
 def whole_runs(title, module, batches, callbacks, turns=(0, 1, 1, 0, 1, 0, 0, 1)):
     """Print the mean time of validations without and with callbacks, in balanced order, after a warm-up."""
+    clock, seconds = InSteps(module), ([], [])
     with tempfile.TemporaryDirectory() as folder:
-        trainers, seconds = (validator(folder), validator(folder, *callbacks)), ([], [])
+        trainers = validator(folder), validator(folder, *callbacks)
         for trainer in trainers:
             trainer.validate(module, batches, verbose=False)
         for side in turns:
-            seconds[side].append(
-                timed(partial(trainers[side].validate, module, batches, verbose=False)).seconds
-            )
-    plain, ours = map(np.mean, seconds)
+            clock.seconds = 0
+            whole = timed(partial(trainers[side].validate, module, batches, verbose=False)).seconds
+            seconds[side].append((whole, whole - clock.seconds))
+    (plain, before), (ours, outside) = (np.mean(side, 0) for side in seconds)
     cells = title, "callback", f"{ours:.3g}", "plain validation", f"{plain:.3g}", f"{plain / ours:.2f}", ""
-    print(f"| {' | '.join(cells)} | {ours / plain - 1:+.1%} |", flush=True)
+    added = f"{ours / plain - 1:+.1%}; outside the steps {(outside - before) / plain:+.1%}"
+    print(f"| {' | '.join(cells)} | {added} |", flush=True)
 
 
 def _overhead(data, count, **options):

@@ -1,6 +1,8 @@
 """Regression, segmentation and detection: what the ledger costs, and slices and Grad-CAM against peers."""
 
 import tempfile
+from functools import partial
+from itertools import product
 from pathlib import Path
 
 import lightning as L
@@ -13,6 +15,7 @@ from records import validator, whole_runs
 from torch import nn
 from torch.utils.data import DataLoader
 from torchmetrics.classification import MulticlassJaccardIndex
+from torchmetrics.wrappers import BootStrapper
 from torchvision import models
 from torchvision.ops import box_convert
 from transformers import DetrForObjectDetection
@@ -86,29 +89,35 @@ def overhead_of_tasks(data):
         whole_runs(f"Ledger and slices, {title}", Step(net.eval(), step), batches, callbacks, (0, 1, 1, 0))
 
 
+def _slices(count, side, classes, sites):
+    labels, site = blocky_masks(count, side, classes), np.arange(count) % sites
+    predictions = labels.roll(side // 40, 1)
+
+    def peer(size, resamples=0):
+        values = []
+        for one in range(sites):
+            metric = MulticlassJaccardIndex(classes, validate_args=False)
+            metrics = [metric, BootStrapper(metric, resamples)] if resamples else [metric]
+            for rows, own in product(torch.from_numpy(np.flatnonzero(site == one)).split(size), metrics):
+                own.update(predictions[rows], labels[rows])
+            value, *_ = (own.compute() for own in metrics)
+            values.append(float(value))
+        return values
+
+    def error(ours, theirs):
+        rows = sorted(ours.to_pylist(), key=lambda row: int(row["slice"].partition("=")[2]))
+        return f"error {np.abs([row['miou'] for row in rows] - np.array(theirs)).max():.0e}"
+
+    by = {"site": site.astype(str)}
+    ours = {"function": lambda: xai.functional.slice_metrics(predictions, labels, by, task="segmentation")}
+    title = f"Mean IoU of {sites} slices, {count} masks of {side} px, {classes} classes"
+    race(title, "torchmetrics, no intervals", by_batch_size(peer, (2, 16)), ours, error, 3)
+    race(title, "torchmetrics, 50 resamples", by_batch_size(partial(peer, resamples=50), (16,)), ours, error)
+
+
 def segmentation_slices(data):
-    for count, side, classes, slices in ((200, 128, 5, 4), (500, 256, 21, 20)):
-        labels, site = blocky_masks(count, side, classes), np.arange(count) % slices
-        predictions = labels.roll(side // 40, 1)
-
-        def peer(size, given=(predictions, labels), site=site, classes=classes):
-            values = []
-            for one in np.unique(site):
-                metric = MulticlassJaccardIndex(classes, validate_args=False)
-                for rows in torch.from_numpy(np.flatnonzero(site == one)).split(size):
-                    metric.update(*(masks[rows] for masks in given))
-                values.append(float(metric.compute()))
-            return values
-
-        def ours(given=(predictions, labels, {"site": site.astype(str)})):
-            return xai.functional.slice_metrics(*given, task="segmentation")
-
-        def error(ours, theirs):
-            rows = sorted(ours.to_pylist(), key=lambda row: int(row["slice"].partition("=")[2]))
-            return f"error {np.abs([row['miou'] for row in rows] - np.array(theirs)).max():.0e}"
-
-        title = f"Mean IoU of {slices} slices, {count} masks of {side} px, {classes} classes"
-        race(title, "torchmetrics, no intervals", by_batch_size(peer, (2, 16)), {"function": ours}, error, 3)
+    _slices(200, 128, 5, 4)
+    _slices(500, 256, 21, 20)
 
 
 class Scores(nn.Module):

@@ -345,6 +345,18 @@ def test_torchvisions_detector_after_its_losses():
     assert list(maps.layers) == ["backbone"] and maps.values.any()
 
 
+def test_images_that_share_one_target():
+    def step(parts, images, objects):
+        return MeanAveragePrecision()(parts.net(images), objects)["map_50"]
+
+    def unjudged(parts, images, objects):
+        with torch._C.DisableTorchFunction():
+            return step(parts, images, objects)
+
+    empty = {"boxes": torch.zeros(0, 4), "labels": torch.zeros(0).long()}
+    check(unjudged, (IMAGES, [*OBJECTS[:-2], empty, empty]), "map_50", net=Detector())
+
+
 def test_tensors_that_are_wrapped_and_unwrapped_on_the_way():
     class Tagged(torch.Tensor):
         pass

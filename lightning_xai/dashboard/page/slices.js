@@ -23,7 +23,7 @@ function Slices({ at }) {
     <input type="search" placeholder="Filter slices" value=${filter} onInput=${(event) => setFilter(event.target.value)} />
   </span>`;
   return html`
-    <${Panel} title="Slices" action=${callback && search} note=${table?.caption?.replace("In brackets:", "The bars are")}>
+    <${Panel} title="Slices" action=${callback && search} note=${table?.caption?.replace("In brackets:", at.summary.task === "regression" ? "$&" : "The bars are")}>
       ${!callback ? html`<${Empty}>No SliceMetrics ran in this pass.<//>` : html`<${Answer} of=${table}>${() => html`
         <${Grid} rows=${rows.filter((row) => row.slice.toLowerCase().includes(filter.toLowerCase()))} columns=${sliceColumns(rows[0])}
           chosen=${(row) => row === chosen} onRow=${(row) => at.go({ slice: row === chosen ? null : row.key })} />`}<//>`}

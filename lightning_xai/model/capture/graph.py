@@ -180,6 +180,7 @@ class Trace:
         box_metrics: What metrics for detection were given: the detections and the objects by name, and their
             form.
         fields: The batch's tensors, arrays and lists of texts.
+        named: These by name. One tensor can have several, as the empty target of images without objects.
         current: The latest value of each tensor, by its `id`.
         first: The earliest.
         users: The nodes that read each value, once the trace is complete.
@@ -190,6 +191,7 @@ class Trace:
     metrics: list[MetricCall] = field(default_factory=list)
     box_metrics: list[tuple[dict[str, Any], dict[str, Any], str]] = field(default_factory=list)
     fields: list[Value] = field(default_factory=list)
+    named: dict[str, Value] = field(default_factory=dict)
     current: dict[int, Value] = field(default_factory=dict)
     first: dict[int, Value] = field(default_factory=dict)
     users: dict[Value, list[Node]] = field(default_factory=dict)

@@ -62,6 +62,7 @@ class TraceWriter:
             if not first.is_field:
                 first.node, first.name, first.is_field, first.content = None, name, True, _copy(data)
                 self.trace.fields.append(first)
+            self.trace.named[name] = first
 
     def _new(self, data: Any) -> Value:
         if isinstance(data, Tensor):

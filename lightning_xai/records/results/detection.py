@@ -35,7 +35,7 @@ class DetectionResults(Results):
 
     task, own_score = "detection", "F1"
     further = ("error={}/cost", "class={}/ap_50")
-    metrics = (Metric("map_50", "mAP at IoU 0.5"), Metric("map", "mAP"), Metric("f1", "F1"))
+    metrics = (Metric("map_50", "mAP@0.5"), Metric("map", "mAP"), Metric("f1", "F1"))
     explained, most_folds = "the largest true object", 100
 
     @cached_property
@@ -133,7 +133,7 @@ class DetectionResults(Results):
             {"error": error, "what": _ERRORS[error], "count": repaired[error][1], "cost": costs[error]}
             for error in sorted(costs, key=lambda error: -costs[error])
         ]
-        note = "is what mAP at IoU 0.5 would gain if these errors alone were repaired."
+        note = "is what mAP@0.5 would gain if these errors alone were repaired."
         report.tables["errors"] = Table(
             f"The cost {note} Boxes of any score count.", pa.Table.from_pylist(rows)
         )

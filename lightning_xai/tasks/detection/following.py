@@ -169,7 +169,9 @@ def _own(node: Node, clues: Clues) -> tuple[Tensor | None, Tensor | None]:
         given = _arguments(call, [one.content if isinstance(one, Value) else one for one in call.leaves])
         if (objects := true_boxes(dict(named_data(given)), clues.size, sizes=sizes)) is not None:
             return found, objects
-    return found, true_boxes({one.name: one.content for one in clues.trace.fields}, clues.size, sizes=sizes)
+    return found, true_boxes(
+        {name: one.content for name, one in clues.trace.named.items()}, clues.size, sizes=sizes
+    )
 
 
 def _least_score(own: Tensor, judged: Tensor, node: Node, clues: Clues) -> float | None:

@@ -34,8 +34,8 @@ def _scores_of(boxes: Tensor, objects: Tensor) -> Tensor:
     return boxes[:, :, SCORE, None].where(_finds(boxes, objects), 0).amax(1)
 
 
-def _most_frequent(classes: np.ndarray) -> int:
-    return int(np.bincount(classes.astype(int)).argmax()) if len(classes) else NOTHING
+def _largest(boxes: np.ndarray) -> int:
+    return int(boxes[areas(boxes).argmax(), CLASS]) if len(boxes) else NOTHING
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ class Detection(Task):
     def _tally(self, own: Matches) -> tuple[int, ...]:
         counted = (own.boxes[:, SCORE] >= self.threshold) & (own.match != MATCHES.index("ignored"))
         true, found = own.objects[own.objects[:, CROWD] == 0], int((counted & (own.match == 0)).sum())
-        classes = _most_frequent(true[:, CLASS]), _most_frequent(own.boxes[counted, CLASS])
+        classes = _largest(true), _largest(own.boxes[counted])
         return *classes, found, int(counted.sum()) - found, len(true) - found
 
     def judge(self, predicted: Tensor, labels: Tensor, classes: int) -> dict[str, Any]:

@@ -16,19 +16,37 @@ _BAND = 0.005  # of the diagonal, on each side of a border
 _STRAY = 0.01  # of a sample: a class that it lacks counts in its own score if it is predicted on so much
 
 
+def _runs(predicted: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Return the prediction, the label, the sample and the length of each stretch in which all stay alike."""
+    own, true = predicted.numpy(), labels.numpy()
+    begins = np.ones(true.shape, bool)
+    np.not_equal(true[:, 1:], true[:, :-1], out=begins[:, 1:])
+    begins[:, 1:] |= own[:, 1:] != own[:, :-1]
+    starts = np.flatnonzero(begins)
+    found = own.take(starts), true.take(starts), starts // true.shape[1], np.diff(starts, append=true.size)
+    first, second, samples, lengths = map(torch.from_numpy, found)
+    return first, second, samples, lengths.int()
+
+
 def count_pixels(predicted: Tensor, labels: Tensor, classes: int, each: bool) -> Tensor:
     """Return (N, 3, classes): the pixels that both have, that are predicted, and that are labelled."""
-    known = labels >= 0
     if each:
-        yes, true = (predicted > 0) & known, labels > 0
+        yes, true = (predicted > 0) & (labels >= 0), labels > 0
         return torch.stack([one.reshape(len(one), classes, -1).sum(2) for one in (yes & true, yes, true)], 1)
+    count, predicted, labels = len(labels), predicted.flatten(1), labels.flatten(1)
+    if labels.is_cpu:  # on a device, finding the stretches would cost a wait
+        predicted, labels, samples, lengths = _runs(predicted, labels)
+    else:
+        samples = torch.arange(count, device=labels.device)[:, None]
+        lengths = labels.new_ones(1, dtype=torch.int32).expand(labels.numel())
     # One count serves all three: a pixel's bin says its label, and whether it is right.
-    predicted, labels, known = (one.flatten(1) for one in (predicted, labels, known))
-    spare, ones = 2 * classes, torch.ones((), dtype=torch.int32, device=labels.device).expand_as(labels)
+    spare, known = 2 * classes, labels >= 0
     by_label = (2 * labels.clamp(max=classes - 1) + (labels == predicted)).where(known, spare)
-    by_prediction = predicted.where(known & (predicted >= 0), spare)
+    by_prediction = predicted.clamp(max=spare).where(known & (predicted >= 0), spare)
     first, second = (
-        ones.new_zeros(len(labels), spare + 1).scatter_add_(1, bins.long(), ones)
+        lengths.new_zeros(count * (spare + 1))
+        .scatter_add_(0, (samples * (spare + 1) + bins).flatten(), lengths)
+        .view(count, -1)
         for bins in (by_label, by_prediction)
     )
     return torch.stack(

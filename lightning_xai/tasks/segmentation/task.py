@@ -170,12 +170,12 @@ class Segmentation(Task):
     def _counted(
         self, predicted: Tensor, labels: Tensor, classes: int, move: Fetch, *others: Tensor
     ) -> tuple[Predictions, list[np.ndarray]]:
-        counts, known = count_pixels(predicted, labels, classes, self.each), (labels >= 0).flatten(1).sum(1)
-        right = (
-            (predicted == labels).logical_and_(labels >= 0).flatten(1).sum(1)
-            if self.each
-            else counts[:, 0].sum(1)
-        )
+        counts = count_pixels(predicted, labels, classes, self.each)
+        right, known = counts[:, 0].sum(1), counts[:, 2].sum(1)
+        if self.each:
+            right, known = (
+                one.flatten(1).sum(1) for one in ((predicted == labels) & (labels >= 0), labels >= 0)
+            )
         guess = main_class(counts[:, 1], self.each).where(predicted.flatten(1).amin(1) >= 0, NO_PREDICTION)
         parts = counts, known, right, main_class(counts[:, 2], self.each), guess, labels.max(), *others
         tallies, size, hits, label, prediction, highest, *rest = (one.numpy() for one in move(*parts))
