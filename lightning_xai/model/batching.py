@@ -20,6 +20,7 @@ _GPU_VALUES, _MOST_GPU_VALUES = (
 _BYTES_PER_VALUE = 1024  # about twice what the backward pass of a ResNet-50 needs
 _MOST_ROWS, _VALUES_PER_TOKEN = 1024, 512
 _MOST_CPU_IMAGES = 64  # networks for small images keep their full size for longer
+_KEPT_BYTES = 31 * 2**20
 _NO_MEMORY = re.compile(
     "can't allocate memory|out of memory|_ALLOC_FAILED|_ALLOCATION_FAILED|OUT_OF_(DEVICE_)?MEMORY|Invalid "
     "buffer size|unable to find an engine|Unable to find a valid cuDNN algorithm"
@@ -59,6 +60,8 @@ def out_of_memory(error: BaseException) -> bool:
 
 def in_batches(work: Callable[[slice], T], count: int, size: int) -> list[T]:
     """Return `work(rows)` for consecutive slices of `count` rows, halving `size` whenever memory runs out."""
+    # Once glibc has seen a block of this size go, it keeps the activations' memory from batch to batch.
+    torch.empty(_KEPT_BYTES, dtype=torch.uint8, device="cpu")
     results, start = [], 0
     while start < count:
         stop = min(start + size, count)

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
+from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 from lightning_xai.functional.explanation import Classes, PartsExplanation
@@ -23,6 +24,8 @@ from lightning_xai.tasks.classification.task import count_classes
 
 _LEAST_ROUGH, _CHECKED, _MOST_ROUNDING = 200, 14, 0.15
 _Known = dict[Hashable, tuple[np.ndarray, np.ndarray]]  # by target: neighbours, and their scores
+
+_pools = cache(ThreadpoolController)
 
 
 @dataclass(frozen=True)
@@ -140,8 +143,9 @@ def lime(
                 else:
                     found = score(own, neighbours) if exact else _roughly(score, batch, row, neighbours)
                 scores = np.concatenate([found[place], scores])
-            surrogate = Surrogate(masks, exact)
-            fits.append([surrogate.fit(one.astype(float), num_features, selection) for one in scores.T])
+            with _pools().limit(limits=1, user_api="blas"):  # idle threads would spin beside the model's
+                surrogate = Surrogate(masks, exact)
+                fits.append([surrogate.fit(one.astype(float), num_features, selection) for one in scores.T])
         first, *rest = (
             _collect(batch, *pair, class_names) for pair in zip(targets, zip(*fits, strict=True), strict=True)
         )
