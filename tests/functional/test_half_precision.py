@@ -32,7 +32,7 @@ class Watched(nn.Module):
     def forward(self, pixels):
         features = self.net[:5](pixels)
         self.rows[features.dtype] += len(pixels)
-        return self.net[5:](features) + (self.error(pixels) if features.dtype == torch.bfloat16 else 0)
+        return 0.2 + self.net[5:](features) + (self.error(pixels) if features.dtype == torch.bfloat16 else 0)
 
 
 def exactly(method, *arguments, **options):
@@ -61,6 +61,29 @@ def test_lime_does_without_it_where_it_rounds_too_much(error):
     )
 
 
+def test_every_sample_is_tried_first():
+    pixels, labels = images(12)
+    net = Watched(lambda x: 9 * (x == pixels[-1]).flatten(1).all(1)[:, None] * torch.eye(3)[0])
+    found, expected = (
+        F.shortcut_scan(net, pixels, labels, 2, 1),
+        exactly(F.shortcut_scan, Watched(), pixels, labels, 2, 1),
+    )
+    assert net.rows[torch.bfloat16] <= 12 and found == expected
+
+
+def test_a_layer_that_refuses_it():
+    class Recurrent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = nn.Conv1d(1, 4, 1), nn.GRU(16, 2, batch_first=True)
+
+        def forward(self, signals):
+            return self.second(self.first(signals))[0][:, -1]
+
+    net, signals = Recurrent(), torch.rand(1, 1, 16)
+    assert torch.equal(F.lime(net, signals, GRID).weights, exactly(F.lime, net, signals, GRID).weights)
+
+
 def test_an_anchor_is_tested_in_the_models_own_precision():
     pixels = images(1)[0]
     own = int(Watched()(pixels).argmax())
@@ -72,7 +95,7 @@ def test_an_anchor_is_tested_in_the_models_own_precision():
 
 def test_the_leading_cues_are_measured_in_the_models_own_precision():
     pixels, labels = images(12)
-    net = Watched(lambda x: (len(x) > 1) * 9 * torch.eye(3)[0])
+    net = Watched(lambda x: (x[:, None] != pixels).flatten(2).any(2).all(1, True) * 9 * torch.eye(3)[0])
     scanned, plain = (
         call(model, [(pixels, labels)], xai.ShortcutScan(2, 1)).scalars["shortcuts/val/follow_rate"]
         for call, model in ((evaluate, net), (partial(exactly, evaluate), Watched()))

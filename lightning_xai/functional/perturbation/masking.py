@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -64,7 +65,7 @@ class Masked:
     def __iter__(self) -> Iterator[tuple[int, Parts, TaskModel]]:
         return ((row, parts, self.model.rows([row])) for row, parts in enumerate(self.parts))
 
-    @property
+    @cached_property
     def rough(self) -> TaskModel:
         """The model in half precision where that is faster, and else the model."""
         return halved(self.model, self.inputs)

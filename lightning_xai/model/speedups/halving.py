@@ -14,13 +14,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from lightning_xai.model.batching import logits_in_batches
 from lightning_xai.model.compat import cpu_has_bfloat16
-from lightning_xai.model.inputs import kind_of, take, widen
-from lightning_xai.model.predictor import P, Predictor, same_outputs
+from lightning_xai.model.inputs import kind_of, widen
+from lightning_xai.model.predictor import P, Predictor
 
 LEAST_WEIGHTS = 2_000_000
 _WEIGHTED = (F.conv1d, F.conv2d, F.conv3d, F.linear)
-_ROUNDING = 0.05  # of the largest output
+_COMPARED = 4  # samples at a time
+_ROUNDING = 0.05  # of a sample's largest output, or of a typical sample's if that is more
 
 
 class _InBfloat16(TorchFunctionMode):
@@ -71,14 +73,20 @@ def halved(model: P, inputs: Any) -> P:
 
     Args:
         model: Any model, with the extras of `inputs`.
-        inputs: A batch like those that it will get, on which the two are compared.
+        inputs: The samples that will be changed. The two are compared on each.
     """
     if not model.tunable or kind_of(inputs) == "rows":
         return model
-    if "bfloat16" not in model.memo:
-        model.memo["bfloat16"] = _checked_mode(model.rows(slice(1)), take(inputs, slice(1)))
-    mode = model.memo["bfloat16"]
-    return model if mode is None else replace(model, faster=partial(_both, mode, model.faster), is_rough=True)
+    weight, module = model.weight, model.module
+    if module is None or weight is None or weight.dtype != torch.float32 or model.is_halved:
+        return model
+    if sum(one.numel() for one in module.parameters()) < LEAST_WEIGHTS or not is_faster_in_bfloat16(
+        weight.device
+    ):
+        return model
+    mode = model.memo.setdefault("bfloat16", _InBfloat16(weight.device.type))
+    rough = replace(model, faster=partial(_both, mode, model.faster), is_rough=True)
+    return rough if _agrees(model, rough, inputs) else model
 
 
 @contextmanager
@@ -87,16 +95,11 @@ def _both(mode: _InBfloat16, other: Callable[[], AbstractContextManager[Any]]) -
         yield
 
 
-def _checked_mode(model: Predictor, sample: Any) -> _InBfloat16 | None:
-    weight = model.weight
-    if model.module is None or weight is None or weight.dtype != torch.float32 or model.is_halved:
-        return None
-    small = sum(one.numel() for one in model.module.parameters()) < LEAST_WEIGHTS
-    if small or not is_faster_in_bfloat16(weight.device):
-        return None
-    mode, expected = _InBfloat16(weight.device.type), model(take(sample, slice(1)))
+def _agrees(model: Predictor, rough: Predictor, inputs: Any) -> bool:
+    expected = logits_in_batches(model, inputs, _COMPARED).flatten(1).nan_to_num(0, 0, 0)
     try:
-        found = replace(model, faster=partial(_both, mode, model.faster))(sample)
-    except (RuntimeError, TypeError):  # some operation lacks this type
-        return None
-    return mode if same_outputs(found, expected, _ROUNDING) else None
+        found = logits_in_batches(rough, inputs, _COMPARED).flatten(1).nan_to_num(0, 0, 0)
+    except (RuntimeError, TypeError, ValueError):  # some operation lacks this type
+        return False
+    sizes = expected.abs().amax(1)
+    return bool(((found - expected).abs().amax(1) <= _ROUNDING * sizes.maximum(sizes.median())).all())
