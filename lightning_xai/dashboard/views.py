@@ -13,6 +13,7 @@ from lightning_xai.records import ledger
 from lightning_xai.records.columns import as_texts, positions_in
 from lightning_xai.records.comparing import Comparison, slice_columns
 from lightning_xai.records.evidence import as_json, decode_picture
+from lightning_xai.records.names import distinct_names, escape
 from lightning_xai.records.pairing import CELLS
 from lightning_xai.records.results.tasks import RESULTS
 from lightning_xai.records.run import StoredPass
@@ -112,7 +113,13 @@ class Views:
         stored = self._library.stored(run, number)
         rows = self._ledger(stored)
         chosen = ~ledger.correct(rows)
-        if key is not None:
+        labels = [f"label={escape(name)}" for name in distinct_names(stored.class_names)]
+        if stored.task == "multilabel" and key in labels:
+            true, said = (
+                ledger.values(rows, f"pixels/{name}")[:, labels.index(key)] for name in ("true", "predicted")
+            )
+            chosen = true != said
+        elif key is not None:
             inside = (
                 np.asarray(c.indices) == c.dictionary.index(key).as_py()
                 for c in slice_columns(rows, callback)

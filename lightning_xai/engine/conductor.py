@@ -82,7 +82,11 @@ class Conductor:
             if one not in self.due
         }
         found |= {f"{name}/*": f"{name} is left out: {why}" for name, why in self._policy.left_out.items()}
-        found |= {key: f"{key} was skipped after {fault.why}" for key, fault in self._faults.items()}
+        found |= {
+            key: f"{key} was skipped after {fault.why}"
+            for key, fault in self._faults.items()
+            if not fault.lasting
+        }
         found |= {
             f"{one.name}/{stage}": why for stage, why in self.publisher.lost.items() for one in self.due
         }

@@ -12,6 +12,7 @@ from lightning_xai.records.calls import UNFINISHED, Facts, Observation, load_fac
 from lightning_xai.records.judge import Limits, judge
 from lightning_xai.records.measures import TESTABLE
 from lightning_xai.records.names import check_choice, check_count, matches, suggest
+from lightning_xai.records.results.tasks import METRICS
 from lightning_xai.records.run import Run, StoredPass
 from lightning_xai.records.significance import significant_changes
 from lightning_xai.records.verdicts import Verdict
@@ -44,6 +45,11 @@ class Criterion:
             raise ValueError(
                 "`alpha` needs one of a task's metrics, such as an accuracy, or the Recorder's loss, got "
                 f"{self.metric!r}."
+            )
+        figure = METRICS.get(self.metric.rpartition("/")[2].removeprefix("worst_"))
+        if figure and figure.sign < 0 and self.limits.max_drop is not None and self.limits.max_rise is None:
+            raise ValueError(
+                f"{self.metric} is an error, and rises when the model gets worse. Limit that with `max_rise`."
             )
         if self.weights == "best" and self.is_of_the_test:
             raise ValueError(

@@ -28,10 +28,16 @@ def standard_error(values: np.ndarray) -> np.ndarray:
     return np.asarray(values[:-1].std(0) * np.sqrt(folds - 1 or np.nan))
 
 
-def interval(values: np.ndarray, scale: Scale, confidence: float = 0.95) -> Estimate:
-    """Return the metric with an interval: Wilson's for a share, and one on a log scale for an error."""
-    value, error, folds = values[-1], standard_error(values), len(values) - 1
-    quantile = stdtrit(max(folds - 1, 1), (1 + confidence) / 2)
+def interval(
+    values: np.ndarray, scale: Scale, confidence: float = 0.95, units: np.ndarray | None = None
+) -> Estimate:
+    """Return the metric with an interval: Wilson's for a share, and one on a log scale for an error.
+
+    `units` counts the folds that have a part in it, where that is not all of them, as for a rare class.
+    """
+    value, error = values[-1], standard_error(values)
+    folds = np.maximum(len(values) - 1 if units is None else units, 1)
+    quantile = stdtrit(np.maximum(folds - 1, 1), (1 + confidence) / 2)
     with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
         if scale == "share":
             inside = (value > 0) & (value < 1)

@@ -243,3 +243,18 @@ def test_many_labels_share_one_stage_and_one_table():
         dict(zip(names, expected, strict=True))
     )
     assert report.scalars["fgsm/val/f1_drop"] > 0 and report.scalars["saliency/val/empty_rate"] == 0
+
+
+def test_each_of_many_labels_is_a_slice_with_an_interval_of_its_own_size():
+    labels = (torch.rand(300, 30) < 0.3).float()
+    labels[:, 1:3], labels[:3, 1] = 0, 1
+    logits, names = 10 * labels - 5, [f"l{number}" for number in range(30)]
+    logits[:, 0], logits[:, 2] = -5, 5
+    recorder = xai.Recorder(multilabel=True, class_names=names)
+    report = evaluate(nn.PReLU(init=1.0), [(logits, labels)], recorder, xai.SliceMetrics())
+    assert report.scalars["slices/val/label=l0/f1"] == report.scalars["slices/val/worst_f1"] == 0
+    rare = next(
+        row for row in report.tables["recorder/val/by_label"].rows.to_pylist() if row["label"] == "l1"
+    )
+    assert rare["recall"] == 1 and rare["recall_low"] < 0.44  # Wilson's, for 3 of 3
+    assert report.findings["recorder/val/alarm/worst"].startswith("The lowest F1: l0 (0.0%), l2 (0.0%)")

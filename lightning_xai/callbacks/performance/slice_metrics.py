@@ -91,7 +91,9 @@ class SliceMetrics(Observer):
         if current.classifies:
             table = self._of_classes(current, partitions)
         else:
-            table = results_table(results, partitions, self.slicer.min_count, self.confidence)
+            table = results_table(
+                results, partitions, self.slicer.min_count, self.confidence, current.class_names
+            )
         figures = [name for name in table.column_names if f"{name}_low" in table.column_names]
         report = slice_report(table.drop_columns(["classes"] * current.classifies), figures, results)
         report.columns |= slice_keys(partitions)

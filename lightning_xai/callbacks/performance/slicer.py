@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,11 @@ from lightning_xai.functional.slices.partitions import Partition, by_label, by_v
 from lightning_xai.records import ledger
 from lightning_xai.records.columns import check_length
 from lightning_xai.records.names import check_count, escape, suggest
+from lightning_xai.records.results.tasks import RESULTS
 from lightning_xai.stats.bins import bin_edges
 
 SliceBy = str | Mapping[str, Any] | Sequence[Any]
+_OF_LABELS = list(dict.fromkeys(["label", *(kind.label_slices for kind in RESULTS.values())]))
 
 
 class Rows(Mapping[str, np.ndarray]):
@@ -91,7 +94,7 @@ class Slicer:
             else:
                 self._crossings.extend([cut] for cut in _cuts(entry))
         patterns = self.key_patterns()
-        for pattern in {pattern for pattern in patterns if patterns.count(pattern) > 1}:
+        for pattern in (pattern for pattern in patterns if patterns.count(pattern) > 1):
             raise ValueError(
                 f"`by` has {pattern.replace('={}', '')!r} twice, and their slices would share names."
             )
@@ -102,7 +105,11 @@ class Slicer:
 
     def key_patterns(self) -> list[str]:
         """Return the form of its slices' keys, with `{}` for each value."""
-        return ["&".join(f"{escape(cut.name)}={{}}" for cut in crossing) for crossing in self._crossings]
+        return [
+            "&".join(f"{escape(name)}={{}}" for name in names)
+            for crossing in self._crossings
+            for names in product(*(_OF_LABELS if cut == _Cut("label") else [cut.name] for cut in crossing))
+        ]
 
     def partitions(self, current: Pass) -> list[Partition]:
         """Cut a finished pass."""

@@ -28,8 +28,9 @@ from lightning_xai.records.columns import (
     to_numpy,
 )
 from lightning_xai.records.ledger import NO_PREDICTION, with_groups
-from lightning_xai.records.names import check_count
+from lightning_xai.records.names import check_count, distinct_names
 from lightning_xai.records.results.base import Results
+from lightning_xai.records.results.segmentation import MultilabelResults
 from lightning_xai.records.results.tasks import METRICS, ledger_from, results_of
 from lightning_xai.stats.bins import Bins
 from lightning_xai.stats.intervals import Estimate, check_confidence
@@ -153,14 +154,32 @@ def _results(
 
 
 def results_table(
-    results: Results, cuts: Sequence[Partition], min_count: int, confidence: float = 0.95
+    results: Results,
+    cuts: Sequence[Partition],
+    min_count: int,
+    confidence: float = 0.95,
+    class_names: Sequence[str] = (),
 ) -> pa.Table:
     """Return a row per slice, with each of the task's metrics."""
     check_confidence(confidence)
     return pa.concat_tables(
-        slice_table(one, np.bincount(one.codes), min_count, results.estimates(one.codes, confidence))
+        _of_each_label(results, class_names, min_count, confidence)
+        if isinstance(results, MultilabelResults) and one.attributes == (results.label_slices,)
+        else slice_table(one, np.bincount(one.codes), min_count, results.estimates(one.codes, confidence))
         for one in cuts
     )
+
+
+def _of_each_label(
+    results: MultilabelResults, names: Sequence[str], min_count: int, confidence: float
+) -> pa.Table:
+    """Return a row per label, as for the classes of a classifier: its F1 over all samples, and its recall."""
+    labels = Partition(("label",), [(name,) for name in distinct_names(names)], np.empty(0), of_classes=True)
+    estimates = {
+        "f1": results.of_classes("f1", confidence),
+        "accuracy": results.of_classes("recall", confidence),
+    }
+    return slice_table(labels, results.values("pixels/true").sum(0, dtype=int), min_count, estimates)
 
 
 def slice_table(

@@ -100,7 +100,8 @@ def by_label(labels: np.ndarray, task: str, class_names: Sequence[str] | None) -
             "label", labels.astype(np.float32), None if len(np.unique(labels)) <= _MOST_FRACTIONS else 4
         )
     (classes, codes), names = np.unique(labels, return_inverse=True), distinct_names(class_names or ())
-    return Partition(("label",), [(RESULTS[task].label_name(one, names),) for one in classes], codes)
+    kind = RESULTS[task]
+    return Partition((kind.label_slices,), [(kind.label_name(one, names),) for one in classes], codes)
 
 
 def by_value(name: str, values: Any, bins: Bins | None = None) -> Partition:

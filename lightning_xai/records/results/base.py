@@ -71,6 +71,7 @@ class Results:
         test: What to call its paired test.
         explained: What its maps explain by default.
         own_score: What to call one less a sample's `loss`, if that is how well the sample went.
+        label_slices: What to call slices by `label`, which hold whole samples and not one class's positions.
     """
 
     task: ClassVar[str]
@@ -79,6 +80,7 @@ class Results:
     test: ClassVar[str] = "a paired t-test"
     explained: ClassVar[str] = "the true class"
     own_score: ClassVar[str] = ""
+    label_slices: ClassVar[str] = "largest"
 
     def __init__(self, rows: pa.Table, prefix: str = "") -> None:
         self.rows, self.prefix, self.headline = rows, prefix, self.metrics[0]
@@ -172,6 +174,15 @@ class Results:
     def of_all(self) -> Figures:
         """The figures of all samples."""
         return self.figures()
+
+    def of_each(self, name: str, seen: np.ndarray, confidence: float = 0.95) -> Estimate:
+        """Return a share for each class with its interval.
+
+        `seen` is (samples, classes): where each has a part.
+        """
+        folds, count = folds_of(self._keys, self.most_folds)
+        among = csr_array((np.ones(len(self)), (folds, np.arange(len(self)))), (count, len(self)))
+        return interval(self.of_all[name], "share", confidence, (among @ seen > 0).sum(0))
 
     def overall(self) -> tuple[float, float, float]:
         """Return the headline of all samples, and the ends of its interval."""

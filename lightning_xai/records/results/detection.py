@@ -11,7 +11,6 @@ from lightning_xai.records.names import distinct_names, escape
 from lightning_xai.records.report import ALARM, Report, Table
 from lightning_xai.records.results.base import Figures, Metric, Results, mean_where_defined, ratio
 from lightning_xai.stats.average_precision import average_precision
-from lightning_xai.stats.jackknife import interval
 
 OVERLAPS = np.linspace(0.5, 0.95, 10)
 # What a box can be, in the order of their numbers in the ledger.
@@ -162,7 +161,9 @@ class DetectionResults(Results):
         names = distinct_names([self.label_name(index, class_names) for index in range(self._classes)])
         counts = np.bincount(self._objects["class"][~self._objects["crowd"]], minlength=self._classes)
         columns: dict[str, Any] = {"class": names, "objects": counts}
-        columns |= interval(self.of_all["each"], "share").columns("ap_50")
+        seen = np.zeros((len(self), self._classes), bool)
+        seen[self._objects["row"], self._objects["class"]] = True
+        columns |= self.of_each("each", seen).columns("ap_50")
         columns |= {f"{error}_cost": np.nan_to_num(values).clip(0) for error, values in costs.items()}
         table = pa.table(columns).filter(counts > 0).sort_by("ap_50")
         lines = table.select(["class", "objects", "ap_50"]).to_pylist()

@@ -12,7 +12,7 @@ from lightning_xai.records import ledger
 from lightning_xai.records.names import distinct_names, escape
 from lightning_xai.records.report import ALARM, Report, Table
 from lightning_xai.records.results.base import Figures, Metric, Results, mean_where_defined, ratio
-from lightning_xai.stats.jackknife import interval
+from lightning_xai.stats.intervals import Estimate
 
 COUNTS = ("intersection", "predicted", "true")
 SIZES = {"small": 0.01, "medium": 0.1, "large": 1.0}  # the largest share of the sample that an object covers
@@ -52,12 +52,18 @@ class SegmentationResults(Results):
         means = {"miou": mean_where_defined(each["each iou"]), "dice": mean_where_defined(each["each f1"])}
         return {**means, "pixel_accuracy": ratio(sums[:, -2], sums[:, -1]), **each}
 
+    def of_classes(self, figure: str, confidence: float = 0.95) -> Estimate:
+        """Return each class's `iou`, `f1`, `precision` or `recall` over all samples."""
+        true, predicted = (self.values(f"pixels/{name}") > 0 for name in ("true", "predicted"))
+        seen = {"recall": true, "precision": predicted}.get(figure, true | predicted)
+        return self.of_each(f"each {figure}", seen, confidence)
+
     def _per_class(self, class_names: Sequence[str], word: str, figure: str, title: str) -> Report:
         """Return the metrics, and a table with a row per `word`, the lowest `figure` first."""
         names, samples = distinct_names(class_names), (self.values("pixels/true") > 0).sum(0)
         columns = {word: np.array(names, object), "samples": samples}
         for name in (figure, "precision", "recall"):
-            columns |= interval(self.of_all[f"each {name}"], "share").columns(name)
+            columns |= self.of_classes(name).columns(name)
         values, order = columns[figure], np.argsort(columns[figure], kind="stable")
         report = Report({metric.name: float(self.of_all[metric.name][-1]) for metric in self.metrics})
         report.scalars |= {
@@ -68,7 +74,8 @@ class SegmentationResults(Results):
         report.tables[f"by_{word}"] = Table(
             f"The lowest {title} first. Samples are those that have the {word}.", table
         )
-        if worst := [n for n in order if samples[n] >= _LEAST_SAMPLES][:_LISTED]:
+        seen = np.maximum(samples, (self.values("pixels/predicted") > 0).sum(0))
+        if worst := [n for n in order if seen[n] >= _LEAST_SAMPLES][:_LISTED]:
             listed = ", ".join(f"{names[n]} ({values[n]:.1%})" for n in worst[: max(len(names) - 1, 1)])
             report.findings[f"{ALARM * bool(values[worst[0]] < _NEGLECTED)}worst"] = (
                 f"The lowest {title}: {listed}."
@@ -135,7 +142,7 @@ class MultilabelResults(SegmentationResults):
     """All labels of a multilabel model at once. F1 is the mean over the labels, and accuracy that of all."""
 
     task, own_score = "multilabel", "IoU"
-    explained = "the first true label"
+    explained, label_slices = "the first true label", "first_label"
     further = ("nan_rate", "label={}/f1")
     metrics = (Metric("f1", "mean F1"), Metric("accuracy", "accuracy"))
 
