@@ -206,7 +206,7 @@ class OtherTasks:
             cuts = task.cuts if settings.threshold is None else tuple(map(logit, settings.threshold))
             task = replace(task, outputs=settings.outputs, cuts=cuts, arranged=False)
         elif name == "detection":
-            task = Detection(*settings.threshold or ())
+            task = Detection.of(settings.threshold)
         inputs = (
             settings.reader.field(before.batch, "inputs")
             if before.inputs.content is None

@@ -105,6 +105,8 @@ class Batch:
 
     def marks(self, labels: Tensor, predicted: Tensor, inputs: Any) -> Marks | None:
         """Return one sample's labels and predictions as they are drawn, where they have places."""
+        if self.task.displaced:
+            return None
         size = tuple(getattr(inputs, "shape", ())[1:])
         true, guessed = (self.task.annotation(one, size) for one in (labels, predicted))
         return (

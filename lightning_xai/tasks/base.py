@@ -63,6 +63,7 @@ class Task(ABC):
         worst_error: The `error` of a sample on which an attack can do no more.
         ways: The signs of `attack_loss` that an attack raises in turn.
         smooth: Whether that loss has no jumps, so that its gradient can be checked.
+        displaced: Whether the step has cropped or moved the labels, so that they do not lie over the inputs.
     """
 
     name: ClassVar[str]
@@ -70,6 +71,7 @@ class Task(ABC):
     worst_error: ClassVar[float] = 1.0
     ways: ClassVar[tuple[int, ...]] = (1,)
     smooth: ClassVar[bool] = True
+    displaced: bool = False
 
     @abstractmethod
     def read(self, model: Predictor, inputs: Any) -> Tensor:

@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_xai.model.capture.graph import Trace, Value
+from lightning_xai.model.capture.graph import Node, Trace, Value
 from lightning_xai.model.capture.layouts import arrangements, mask_of
 from lightning_xai.model.capture.path import Path
 from lightning_xai.model.inputs import as_tensor
 from lightning_xai.tasks.base import Task
 
 FORWARD = "Recorder(forward=lambda module, inputs: ...) with all that the step does to get its predictions"
+_DISPLACING = ("pad", "narrow", "flip", "roll", "rot90", "grid_sample")
 
 
 class UnsupportedTask(ValueError):
@@ -109,6 +110,26 @@ def is_raw(value: Value, labels: Value) -> bool:
     return not any(
         one.is_field and one in labels.fields and not (one.fields & _read(value)) for one in behind
     )
+
+
+def is_displaced(scores: Value, labels: Value, clues: Clues) -> bool:
+    """Tell whether labels per position cover only a part of the inputs, or lie otherwise than these do."""
+    if any(
+        node.function in _DISPLACING or (node.function == "getitem" and _crops(node))
+        for one in labels.ancestors()
+        if (node := one.node) and one.fields
+    ):
+        return True
+    sides = zip(
+        reversed(labels.sides[-2:]), reversed(clues.inputs.sides if clues.inputs else ()), strict=False
+    )
+    resized = any(one.node and one.node.function == "interpolate" for one in scores.ancestors())
+    flat = clues.inputs is not None and clues.inputs.sides[-1:] <= (4,)  # channels last
+    return not (resized or flat) and any(own < whole and whole % own for own, whole in sides)
+
+
+def _crops(node: Node) -> bool:
+    return len(node.outputs[0].shape) > 2 and node.outputs[0].sides[-2:] != node.operands[0].sides[-2:]
 
 
 def _read(value: Value) -> frozenset[Value]:

@@ -30,7 +30,8 @@ def task_of(clues: Clues) -> str:
         UnsupportedTask: For a generative model and its like.
         ValueError: If the step has two tasks.
     """
-    if clues.trace.box_metrics or detector_call(clues):
+    losses = {one.name for node in clues.trace.nodes if node.is_module for one in node.outputs}
+    if clues.trace.box_metrics or detector_call(clues) or losses & {"loss_box_reg", "bbox_regression"}:
         return "detection"
     judgements = Judgements(clues.trace, clues.inputs, clues.size == 1).all()
     masks = [one for one in candidates(clues) if _is_segmentation(one, clues)]
@@ -41,7 +42,7 @@ def task_of(clues: Clues) -> str:
         if _is_per_sample(one, clues) and not (one.labels and one.labels.fields & dense)
     ]
     if any(
-        one.evidence in (Evidence.LOSS, Evidence.COMPARISON) and clues.is_label(one.labels) for one in classes
+        one.evidence in (Evidence.LOSS, Evidence.COMPARISON) and _are_classes(one, clues) for one in classes
     ):
         if any(one.rank > Rank.SQUASH for one in masks):
             raise ValueError(
@@ -65,7 +66,26 @@ def task_of(clues: Clues) -> str:
         clues.inputs and clues.labels and clues.labels.shape == clues.inputs.shape and not clues.returned
     ):  # two views
         check_self_supervised(clues)
-    return "classification"
+    undecided = not (clues.returned or any(one.evidence >= Evidence.LOSS for one in classes))
+    return "regression" if undecided and _are_quantities(clues.labels, clues) else "classification"
+
+
+def _are_quantities(labels: Value | None, clues: Clues) -> bool:
+    """Tell whether labels can be neither classes nor their probabilities."""
+    if labels is None or not labels.floating:
+        return False
+    values = clues.content(labels).nan_to_num()
+    return bool((values.frac().any() & ((values < 0) | (values > 1)).any()).item())
+
+
+def _are_classes(one: Judgement, clues: Clues) -> bool:
+    """Tell a classifier's judgement from a regressor's count of how often its sign is right."""
+    if one.labels is None or not clues.is_label(one.labels):
+        return False
+    measured = (
+        own.labels for own in distances(clues) if own.rank > 1 and own.labels.fields == one.labels.fields
+    )
+    return one.evidence is Evidence.LOSS or not any(_are_quantities(own, clues) for own in measured)
 
 
 def _is_per_sample(one: Judgement, clues: Clues) -> bool:

@@ -46,6 +46,7 @@ def check(step, batch, metric, *callbacks, **parts):
     scalars = evaluate(module, [batch], *again).scalars
     assert scalars[f"recorder/val/{metric}"] == pytest.approx(float(module.said), abs=slack)
     if not callbacks:
+        metric = "miou" if metric == "pixel_accuracy" else metric
         assert scalars[f"interventions/val/same/{metric}"] == pytest.approx(
             scalars[f"recorder/val/{metric}"], abs=1e-3
         )
@@ -61,7 +62,9 @@ def miou(predicted, true, ignored=-100):
     with torch._C.DisableTorchFunction():
         kept = true.flatten() != ignored
         predicted, true = predicted.flatten().long()[kept], true.flatten().long()[kept]
-        pairs = [(predicted == label, true == label) for label in {*predicted.tolist(), *true.tolist()}]
+        pairs = [
+            (predicted == label, true == label) for label in {*predicted.tolist(), *true.tolist()} - {ignored}
+        ]
         return sum((a & b).sum() / (a | b).sum() for a, b in pairs) / len(pairs)
 
 

@@ -124,20 +124,28 @@ def moved_labels(
             - low
         ) / span
 
-    found = zip(samples.labels.to(inputs.device), find_sources(name, change, inputs[0, 0]), strict=True)
+    moves = find_sources(name, change, inputs[0, 0])
+    if task.displaced and any(sources is not None for sources in moves):
+        raise ValueError(
+            f"Condition {name!r} moves the pixels, and the labels cannot follow: they are cropped, or the "
+            "step moves them. Give labels that cover the whole input as the batch has it, or leave the "
+            "condition out."
+        )
+    found = zip(samples.labels.to(inputs.device), moves, strict=True)
     return torch.stack(
         [own if sources is None else task.moved(own, sources, inputs.shape[2:]) for own, sources in found]
     )
 
 
 def _beside(condition: Condition, inputs: Tensor) -> Condition:
-    """Return a condition with its weights on the device of the inputs.
+    """Return a condition with its weights on the device and in the type of the inputs.
 
     The user's object stays where it is.
     """
     own = (*condition.parameters(), *condition.buffers()) if isinstance(condition, nn.Module) else ()
-    away = isinstance(condition, nn.Module) and any(tensor.device != inputs.device for tensor in own)
-    return copy.deepcopy(condition).to(inputs.device) if away else condition  # type: ignore[attr-defined]
+    kind = inputs.dtype if inputs.is_floating_point() else torch.float32
+    away = any(one.device != inputs.device or (one.is_floating_point() and one.dtype != kind) for one in own)
+    return copy.deepcopy(condition).to(inputs.device, kind) if away else condition  # type: ignore[attr-defined]
 
 
 def _is_torchvision(condition: Condition) -> bool:

@@ -189,12 +189,47 @@ def _least_score(own: Tensor, judged: Tensor, node: Node, clues: Clues) -> float
     return None
 
 
+def _whole_batches(clues: Clues) -> list[tuple[dict[str, Any], dict[str, Any], str]]:
+    """Return the calls of the step's metrics, as one if it gives them an image at a time."""
+    calls = clues.trace.box_metrics
+    if not calls or len(calls) % clues.size or not all(name.startswith("0.") for name in calls[0][0]):
+        return calls
+    found, true = dict[str, Any](), dict[str, Any]()
+    for number, call in enumerate(calls[:: len(calls) // clues.size]):
+        for whole, own in zip((found, true), call[:2], strict=True):
+            whole |= {f"{number}{name[1:]}": data for name, data in own.items()}
+    return [(found, true, calls[0][2])]
+
+
+def _renumbers(clues: Clues, node: Node) -> bool:
+    """Tell whether the step shifts classes, as by `labels + 1`, other than to give them to the detector."""
+    calls = (one for one in clues.trace.nodes if one.call is node.call)
+    given = {one.node for call in calls for operand in call.operands for one in operand.ancestors()}
+    return any(
+        one.function in ("add", "sub", "iadd", "isub")
+        and [own.name.endswith("labels") for own in one.operands] == [True]
+        and one not in given
+        for one in clues.trace.nodes
+    )
+
+
+def _is_rescaled(node: Node | None, objects: Tensor, clues: Clues) -> bool:
+    """Tell whether the step has changed the size of its images, and their boxes too."""
+    if node is None or _has_queries(node):
+        return False
+    images = _values_in(_arguments(node, node.leaves)[_images_and_mask(node, clues.size)[0]])
+    if all(any(one.shape[-2:] == field.shape[-2:] for field in one.fields) for one in images):
+        return False
+    given = true_boxes({name: one.content for name, one in clues.trace.named.items()}, clues.size)
+    return given is None or not torch.equal(given[..., :CLASS].to(objects), objects[..., :CLASS])
+
+
 def follow(clues: Clues, given_objects: Any) -> tuple[Followed, Node | None, float]:
     """Return the predictions of a detector's step, its call, and the score below which it drops boxes."""
-    task, node = Detection(*clues.threshold or ()), detector_call(clues)
+    task, node = Detection.of(clues.threshold), detector_call(clues)
     found, objects = (None, None) if node is None else _own(node, clues)
     cut: float | None = -1.0
-    for named, true, form in clues.trace.box_metrics[:1]:
+    for named, true, form in _whole_batches(clues)[:1]:
         judged, given = listed_detections(named, clues.size, form), true_boxes(true, clues.size, form)
         if judged is None or given is None:
             raise ValueError(
@@ -207,15 +242,21 @@ def follow(clues: Clues, given_objects: Any) -> tuple[Followed, Node | None, flo
             found, objects, cut = judged, given, None
     if given_objects is not None:
         objects = task.labels(given_objects, clues.size, "labels")
+    elif node is not None and not clues.trace.box_metrics and _renumbers(clues, node):
+        raise ValueError(
+            "The step renumbers classes, and judges its boxes later. Pass Recorder(labels=...), as a "
+            "function of the batch that gives the true boxes with the detector's own numbers."
+        )
     if found is None or objects is None:
         raise ValueError(
             f"Cannot find the step's {'detections' if found is None else 'true boxes'}. They must be a dict "
             "of `boxes` (corners in pixels) and `labels` per image, and for detections `scores`. Pass "
             + (
-                f"{FORWARD}."
+                f"{FORWARD}, in eval mode. In train mode a detector gives only losses."
                 if found is None
                 else "Recorder(labels=...), as a function of the batch that gives them."
             )
         )
+    task = replace(task, displaced=_is_rescaled(node, objects, clues))
     followed = Followed(task, found if cut is None else _above(found, cut), objects, frozenset())
     return (replace(followed, obstacle=_REWORKED), node, -1.0) if cut is None else (followed, node, cut)

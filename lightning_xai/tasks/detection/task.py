@@ -48,9 +48,24 @@ class Detection(Task):
 
     name, smooth = "detection", False
     threshold: float = 0.5
+    displaced: bool = False
+
+    @staticmethod
+    def of(threshold: tuple[float, ...] | None) -> "Detection":
+        """Return the task with the user's `threshold`."""
+        if threshold and len(threshold) > 1:
+            raise ValueError("A detector has one `threshold` for all classes.")
+        return Detection(threshold[0]) if threshold else Detection()
 
     def read(self, model: Predictor, inputs: Any) -> Tensor:
-        return detections(model.output(inputs), inputs, getattr(model.module, "config", None))
+        found = detections(model.output(inputs), inputs, getattr(model.module, "config", None))
+        if (
+            getattr(inputs, "requires_grad", False)
+            and not found.requires_grad
+            and (found[..., CLASS] < 0).all()
+        ):
+            return found + inputs.flatten()[:0].sum()  # no box has a gradient of zero, and not a missing one
+        return found
 
     def labels(self, values: Any, count: int, name: str) -> Tensor:
         if isinstance(values, Tensor) and values.ndim == 3 and values.shape[::2] == (count, AREA + 1):

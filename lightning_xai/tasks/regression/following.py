@@ -18,21 +18,35 @@ from lightning_xai.model.capture.layouts import (
     SIGMOIDS,
     SOFTMAXES,
     arrangements,
-    mask_of,
 )
 from lightning_xai.model.capture.rows import unconverted
 from lightning_xai.model.inputs import widen
-from lightning_xai.tasks.following import FORWARD, Clues, Followed, is_raw
+from lightning_xai.tasks.following import FORWARD, Clues, Followed, is_displaced, is_raw
+from lightning_xai.tasks.masking import without_masked
 from lightning_xai.tasks.regression.task import Regression
 
-_SIZES = ("abs", "absolute", "square", "pow", *CONVERSIONS)
+_UNSCALINGS = (
+    "mul",
+    "rmul",
+    "div",
+    "truediv",
+    "add",
+    "radd",
+    "exp",
+    "expm1",
+    "pow",
+    "rpow",
+    "square",
+    *CONVERSIONS,
+)
+_SCALE_FREE = ("r2", "pearson", "spearman", "kendall", "concordance", "explained_variance")
 
 
 @dataclass(frozen=True)
 class Distance:
     """One such place.
 
-    `rank` is highest for a metric, and `result` holds the distances if the step has them.
+    `rank` is highest for a metric that has units, and `result` holds the distances if the step has them.
     """
 
     scores: Value
@@ -46,7 +60,7 @@ def distances(clues: Clues, any_loss: bool = False) -> Iterator[Distance]:
     for call in clues.trace.metrics:
         pair = sorted((call.preds, call.target), key=lambda one: not clues.is_predicted(one))
         if not call.classifies and clues.is_predicted(pair[0]) and not pair[1].learned:
-            yield Distance(pair[0], pair[1], 3)
+            yield Distance(pair[0], pair[1], 2 if call.settings["family"].endswith(_SCALE_FREE) else 3)
     for node in clues.trace.nodes:
         known = node.function in DISTANCES or (any_loss and node.function in BINARY_LOSSES)
         if (known or node.function in DIFFERENCES) and len(node.operands) > 1 and node.outputs:
@@ -108,21 +122,28 @@ def _of_all_outputs(distance: Distance) -> Distance:
     )
 
 
-def _weights(result: Value | None, clues: Clues) -> Iterator[Value]:
-    """Yield the masks that a step lays on its distances before it sums them."""
-    for node in clues.trace.users.get(result, ()) if result is not None and result.count > 1 else ():
-        others = [one for one in node.operands if not one.learned and one.fields]
-        if node.function in ("mul", "rmul", "getitem") and len(others) == 1:
-            if arrangements(others[0])[-1].boolean or mask_of(node):
-                yield others[0]
-        elif node.function in _SIZES and node.outputs:
-            yield from _weights(node.outputs[0], clues)
+def _undoes(later: Distance, earlier: Distance) -> bool:
+    """Tell whether a step has unscaled both sides of a distance, as by `y * std + mean`."""
+
+    def leads_back(value: Value, start: Value) -> bool:
+        while value.key != start.key and (node := value.node) and node.function in _UNSCALINGS:
+            if any(arrangements(one)[-1].boolean for one in node.operands):
+                return False
+            value = max(node.sources, key=lambda one: (one.learned, one.count))
+        return value.key == start.key
+
+    after = later.result is None or earlier.result is None or later.result.born > earlier.result.born
+    pairs = (later.scores, earlier.scores), (later.labels, earlier.labels)
+    return after and all(a.key != b.key and leads_back(a, b) for a, b in pairs)
 
 
 def _chosen(found: list[tuple[Distance, Distance]]) -> list[tuple[Distance, Distance]]:
     """Return the distances that are of the step's predictions, each as it was measured and as paired."""
     if len({one.scores.key for _, one in found}) > 1:
         found = [(own, _of_all_outputs(one)) for own, one in found]
+    found = [
+        pair for pair in found if pair[1].rank == 3 or not any(_undoes(one, pair[1]) for _, one in found)
+    ]
     # A metric comes before a loss. Of two scales, that of the labels as the batch has them comes first.
     best = max((one.rank == 3, unconverted(one.labels).is_field) for _, one in found)
     leading = [one for _, one in found if (one.rank == 3, unconverted(one.labels).is_field) == best]
@@ -140,6 +161,13 @@ def _chosen(found: list[tuple[Distance, Distance]]) -> list[tuple[Distance, Dist
         (pair for pair in found if pair[1].scores.key == leading[0].scores.key),
         key=lambda pair: -pair[1].rank,
     )
+
+
+def _unmasked(scores: Value) -> Value:
+    """Return the scores before a mask was multiplied in, as in `l1_loss(scores * valid, labels * valid)`."""
+    node = unconverted(scores).node
+    learned = [one for one in node.operands if one.learned] if node and node.function == "mul" else []
+    return learned[0] if len(learned) == 1 else scores
 
 
 def _rows(values: Any, shape: tuple[int, ...]) -> Tensor:
@@ -171,8 +199,9 @@ def follow(clues: Clues) -> Followed:
     own, (best, *_) = zip(*_chosen(found), strict=True)
     task = Regression()
     labels = task.labels(clues.content(best.labels), clues.size, "labels")
-    masks = [*clues.masks([own[0].labels]), *(mask for one in own for mask in _weights(one.result, clues))]
-    labels = clues.without(labels, masks, math.nan)
+    labels = clues.without(labels, clues.masks([own[0].labels]), math.nan)
+    labels = without_masked(labels, math.nan, _unmasked(best.scores), best.labels, clues)
+    task = Regression(displaced=is_displaced(best.scores, best.labels, clues))
     if clues.ignore_index is not None:
         labels = labels.masked_fill(labels == clues.ignore_index, math.nan)
     arrange, value = partial(_rows, shape=labels.shape[1:]), best.scores

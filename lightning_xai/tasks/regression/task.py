@@ -41,6 +41,7 @@ class Regression(Task):
     """
 
     name, worst_error, ways = "regression", math.inf, (1, -1)
+    displaced: bool = False
 
     def read(self, model: Predictor, inputs: Any) -> Tensor:
         return by_sample(main_output(model.output(inputs), self.name), len(inputs))

@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -14,8 +13,9 @@ from lightning_xai.model.inputs import widen
 from lightning_xai.tasks.base import IGNORED_LABEL
 from lightning_xai.tasks.classification.rules import logit
 from lightning_xai.tasks.classification.scores import Outputs, may_be_probabilities
-from lightning_xai.tasks.following import FORWARD, Clues, Followed, is_raw
+from lightning_xai.tasks.following import FORWARD, Clues, Followed, is_displaced, is_raw
 from lightning_xai.tasks.maps import thinned
+from lightning_xai.tasks.masking import selector, without_masked
 from lightning_xai.tasks.segmentation.task import Segmentation, whole_numbers
 from lightning_xai.tasks.segmentation.uses import Rank, Use, class_axis, is_decided, labels_met, uses
 
@@ -44,9 +44,14 @@ def candidates(clues: Clues) -> list[Candidate]:
     for use in uses(clues):
         by_origin.setdefault(use.chain[-1].key, []).append(use)
     found = [one for own in by_origin.values() if (one := _fitted(own, clues) or _enlarged(own, clues))]
-    found = [one for one in found if one.rank == max(other.rank for other in found)]
-    named = [one for one in found if one.scores.name in ("out", "logits", "output")]
-    return named if len(named) == 1 else found
+    surest = [one for one in found if one.rank == max(other.rank for other in found)]
+    if len(surest) < 2:
+        return surest
+    named = [one for one in surest if one.scores.name in ("out", "logits", "output")]
+    # A loss may take the classes one by one, or smaller versions beside the one at full size.
+    whole = [one for one in found if all(one.scores in other.scores.ancestors() for other in surest)]
+    largest = [one for one in surest if one.labels.count == max(other.labels.count for other in surest)]
+    return next((some for some in (named, largest, whole) if len(some) == 1), surest)
 
 
 def _fitted(own: list[Use], clues: Clues) -> Candidate | None:
@@ -151,15 +156,10 @@ def _cuts(own: Candidate, outputs: Outputs, clues: Clues) -> tuple[float, ...]:
     deciding = [use for use in own.uses if use.threshold is not None]
     deciding = [use for use in deciding if use.rank is Rank.METRIC or use.result in judged] or deciding
     cuts = {
-        round(
-            logit(cut)
-            if use.rank is Rank.METRIC or outputs == "probabilities" or _squashes(use.chain)
-            else cut,
-            6,
-        )
-        + 0.0
+        tuple(round(logit(cut) if squashed else cut, 6) + 0.0 for cut in use.threshold)
         for use in deciding
-        if (cut := use.threshold) is not None
+        for squashed in [use.rank is Rank.METRIC or outputs == "probabilities" or _squashes(use.chain)]
+        if use.threshold
     }
     left = any(
         node.function in EXITS - BRANCHES
@@ -174,7 +174,7 @@ def _cuts(own: Candidate, outputs: Outputs, clues: Clues) -> tuple[float, ...]:
         raise ValueError(
             f"The step decides on its scores {how}. Pass Recorder(threshold=...), as a probability."
         )
-    return tuple(cuts) or (0.0,)
+    return next(iter(cuts), (0.0,))
 
 
 def _reworked(own: Candidate, clues: Clues) -> Value | None:
@@ -188,20 +188,28 @@ def _reworked(own: Candidate, clues: Clues) -> Value | None:
             and (call.preds in after or call.preds.returned)
         ):
             return None if decided & set(arrangements(call.preds)) else call.preds
-    for node in (
-        node for one in after if decided & set(arrangements(one)) for node in clues.trace.users.get(one, ())
-    ):
+    changed = [use.result for use in own.uses if use.threshold == () and use.result is not None]
+    for node in (node for node in clues.trace.nodes if node.outputs and after.intersection(node.operands)):
+        data = [one for one in node.operands if one is not selector(node)]
+        if not any({*decided, *changed} & set(arrangements(one)) for one in data):
+            continue
         shifts = node.function in ("add", "sub") and len(node.operands) == 1
         looks_up = (
             node.function == "getitem" and not node.operands[0].fields and len(node.operands[0].shape) == 1
         )
         resizes = node.function == "interpolate" or "pool" in node.function
-        if (shifts or looks_up or resizes) and any(
-            one.fields & own.labels.fields - node.outputs[0].fields
-            for one in clues.descendants(node.outputs[0])
-        ):
-            return node.outputs[0]
-    return None
+        replaces = node.function in ("where", "masked_fill", "setitem") or (
+            node.function == "mul"
+            and all(one.fields and not one.learned for one in data[1:])
+            and len(data) > 1
+        )
+        changed += node.outputs[:1] * (shifts or looks_up or resizes or replaces)
+    judged = (
+        value
+        for value in reversed(changed)
+        if any(one.fields & own.labels.fields - value.fields for one in clues.descendants(value))
+    )
+    return next(judged, None)
 
 
 def _classes_second(values: Any, axis: int) -> Tensor:
@@ -240,11 +248,13 @@ def follow(clues: Clues, outputs: Outputs | None) -> Followed:
     labels = labels if ignored is None else labels.masked_fill(labels == ignored, IGNORED_LABEL)
     labels = clues.without(labels, clues.masks([own.met]), IGNORED_LABEL)
     labels = task.fitted(labels, scores) if spread else labels.reshape(scores[:, 0].shape)
+    labels = without_masked(labels, IGNORED_LABEL, own.uses[0].chain[-1], own.labels, clues)
+    task = replace(task, ignored=ignored, displaced=is_displaced(own.scores, own.labels, clues))
     followed = Followed(task, scores, labels, own.labels.fields, own.scores, arrange)
     if (other := _reworked(own, clues)) is None:
         return followed
     if other.count != labels.numel():
         raise ValueError(f"Cannot follow the step: {_REWORKED}. Pass {FORWARD}, as logits.")
     predicted = whole_numbers(clues.content(other)).view(labels.shape)
-    same = torch.equal(predicted, task.predict(task.logits(scores)))
+    same = bool(((predicted == task.predict(task.logits(scores))) | (labels < 0)).all())
     return followed if same else replace(followed, predicted=predicted, obstacle=_REWORKED)

@@ -46,6 +46,7 @@ class Segmentation(Task):
         cuts: The logit above which a binary output says yes: one for all classes, or one for each.
         each: Whether each class is a yes or no of its own, and labels are (N, K, *positions).
         arranged: Whether the model is known to return its classes on axis 1.
+        ignored: The label that was left out. Where that is a class, it is left out of the means too.
     """
 
     name = "segmentation"
@@ -53,6 +54,8 @@ class Segmentation(Task):
     cuts: tuple[float, ...] = (0.0,)
     each: bool = False
     arranged: bool = False
+    ignored: int | None = None
+    displaced: bool = False
 
     def read(self, model: Predictor, inputs: Any) -> Tensor:
         outputs = self.outputs or model.memo.get("outputs")
@@ -171,6 +174,8 @@ class Segmentation(Task):
         self, predicted: Tensor, labels: Tensor, classes: int, move: Fetch, *others: Tensor
     ) -> tuple[Predictions, list[np.ndarray]]:
         counts = count_pixels(predicted, labels, classes, self.each)
+        if not self.each and self.ignored in range(classes):  # never labelled, so it has no score of its own
+            counts[:, 1, self.ignored] = 0
         right, known = counts[:, 0].sum(1), counts[:, 2].sum(1)
         if self.each:
             right, known = (

@@ -15,6 +15,7 @@ from lightning_xai.model.capture.layouts import (
 )
 from lightning_xai.tasks.following import Clues
 from lightning_xai.tasks.maps import OUTPUT_NAMES
+from lightning_xai.tasks.masking import selector
 
 
 class Rank(IntEnum):
@@ -36,7 +37,8 @@ class Use:
         chain: The `arrangements` of what was read.
         competing: Whether it takes the classes to compete, if it shows that.
         labels: What it has met them with.
-        threshold: Above which it says yes, on the scale of what it has read.
+        threshold: Above which it says yes, on the scale of what it has read; one, or one per class. It is
+            empty where that depends on the scores or the batch.
         of_probabilities: Whether what it has read are probabilities, if it shows that.
         result: Of a decision.
     """
@@ -45,7 +47,7 @@ class Use:
     rank: Rank
     competing: bool | None = None
     labels: Value | None = None
-    threshold: float | None = None
+    threshold: tuple[float, ...] | None = None
     of_probabilities: bool | None = None
     ignore_index: int | None = None
     result: Value | None = None
@@ -69,10 +71,11 @@ def _at(node: Node, clues: Clues) -> Use | None:
         return Use(arrangements(read), Rank.DECISION, True, result=node.outputs[-1])
     if name in COMPARISONS:
         cut = 0.5 if name == "round" else node.argument(1, "other")
-        if isinstance(cut, Value) and cut.count == 1 and not cut.fields:
-            cut = float(clues.content(cut))
-        if isinstance(cut, int | float):
-            return Use(arrangements(read), Rank.DECISION, False, threshold=cut, result=node.outputs[0])
+        cuts: tuple[float, ...] = (cut,) if isinstance(cut, int | float) else ()
+        if isinstance(cut, Value) and not cut.fields and cut.count in (1, *read.shape[1:2]):
+            cuts = tuple(clues.content(cut).flatten().tolist())
+        if cuts or (isinstance(cut, Value) and cut.count < read.count and not clues.is_label(cut)):
+            return Use(arrangements(read), Rank.DECISION, False, threshold=cuts, result=node.outputs[0])
     return None
 
 
@@ -88,7 +91,7 @@ def uses(clues: Clues) -> Iterator[Use]:
                 Rank.METRIC if decides else Rank.LOSS,
                 competing,
                 call.target,
-                None if competing or not decides else cut,
+                None if competing or not decides or cut is None else (cut,),
                 ignore_index=call.settings.get("ignore_index"),
             )
     if clues.returned is not None:
@@ -121,12 +124,14 @@ def labels_met(own: list[Use], clues: Clues) -> Iterator[Value]:
         for node in clues.trace.users.get(value, ())
         for one in node.sources
         if clues.is_label(one) and clues.inputs not in one.fields and one not in after
+        if one is not selector(node)
     }
     if clues.labels is not None:
         mixed = {one for one in mixed if clues.labels.fields & one.fields} or mixed
     if mixed:  # a loss of the user's own making has its labels in several forms, which have one origin
         shared = set.intersection(*({one for one in value.ancestors() if one.fields} for value in mixed))
-        yield from sorted((one for one in shared if not _is_one_hot(one)), key=lambda one: -one.born)
+        likely = (one for one in shared if not (_is_one_hot(one) or _is_aside(one, mixed)))
+        yield from sorted(likely, key=lambda one: -one.born)
     if clues.labels is not None:
         yield clues.labels
     unread = [
@@ -136,6 +141,15 @@ def labels_met(own: list[Use], clues: Clues) -> Iterator[Value]:
     ]
     unread = [one for one in unread if one not in origin.fields] or unread  # a model may take its labels too
     yield from unread if len(unread) == 1 else ()
+
+
+def _is_aside(value: Value, mixed: set[Value]) -> bool:
+    """Tell a mask such as `labels != 255`, or the `3 * labels` of a confusion matrix, from the labels."""
+    if (node := value.node) and node.function in ("mul", "rmul") and type(node.leaves[-1]) is int:
+        return True
+    flags = arrangements(value)[-1]
+    behind = (one for form in mixed for one in form.ancestors(lambda one: one is flags))
+    return flags.boolean and not flags.is_field and any(one in flags.fields for one in behind)
 
 
 def _is_one_hot(value: Value) -> bool:
