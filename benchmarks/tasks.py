@@ -76,12 +76,12 @@ def overhead_of_tasks(data):
             lambda net, x, y: F.cross_entropy(net(x)["out"], y),
             batched(8, images[:48], blocky_masks(48, 256, 21)),
         ),
-        "detection, Faster R-CNN, 24 at 256 px": (
+        "detection, Faster R-CNN, 64 at 256 px": (
             models.detection.fasterrcnn_resnet50_fpn(
                 weights_backbone=None, min_size=256, box_score_thresh=0, rpn_post_nms_top_n_test=300
             ),
             lambda net, x, y: net(x),
-            batched(4, list(images[:24]), [box] * 24),
+            batched(4, list(images), [box] * 64),
         ),
     }
     for title, (net, step, batches) in works.items():

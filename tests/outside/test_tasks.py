@@ -92,7 +92,7 @@ def test_torchgeo_detection():
         "bbox_xyxy": [one["boxes"][:6:2] for one in objects],
         "label": [one["labels"][:6:2] for one in objects],
     }
-    logged, ours = fit(module, DataLoader([batch], None), xai.GradCAM(), xai.FGSM(0.03))
+    logged, ours = fit(module.train(), DataLoader([batch], None), xai.GradCAM(), xai.FGSM(0.03))
     assert ours["recorder/val/map_50"] == pytest.approx(logged["val_map_50"], abs=0.011)
     assert ours["fgsm/val/map_50"] < logged["val_map_50"]
 
