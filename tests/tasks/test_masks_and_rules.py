@@ -66,6 +66,34 @@ def test_errors_are_in_the_units_to_which_the_step_returns(undo):
     plainly(step, (ROWS, VALUES / 5), "mae", net=nn.Linear(4, 3), r2=torchmetrics.R2Score())
 
 
+@pytest.mark.parametrize("loss", [F.mse_loss, F.l1_loss])
+def test_a_weighted_loss_leaves_the_units_alone(loss):
+    def step(parts, rows, values, weights):
+        own = F.l1_loss(predicted := parts.net(rows), values)
+        loss(predicted * weights, values * weights)
+        return own
+
+    plainly(step, (ROWS, VALUES, ROWS[:, :3].abs()), "mae", net=nn.Linear(4, 3))
+
+
+def test_depths_that_are_picked_and_compared_as_logarithms():
+    def step(parts, rows, values):
+        predicted, known = parts.net(rows).exp(), values > 0
+        (predicted[known].log() - values[known].log()).var()
+        with torch._C.DisableTorchFunction():
+            return (predicted - values)[known].abs().mean()
+
+    check(step, (ROWS, VALUES * KNOWN), "mae", net=nn.Linear(4, 3))
+
+
+def test_an_output_that_is_changed_before_a_loss_of_the_users_own_is_not_guessed():
+    def step(parts, rows, values):
+        return (parts.net(rows).exp() / values).mean()
+
+    with pytest.raises(ValueError, match="forward="):
+        plainly(step, (ROWS, VALUES), "mae", net=nn.Linear(4, 3))
+
+
 def test_a_regressor_that_also_counts_its_signs():
     def step(parts, rows, values):
         ((predicted := parts.net(rows)[:, 0]) > 0).eq(values > 0).float().mean()

@@ -25,20 +25,8 @@ from lightning_xai.tasks.following import FORWARD, Clues, Followed, is_displaced
 from lightning_xai.tasks.masking import without_masked
 from lightning_xai.tasks.regression.task import Regression
 
-_UNSCALINGS = (
-    "mul",
-    "rmul",
-    "div",
-    "truediv",
-    "add",
-    "radd",
-    "exp",
-    "expm1",
-    "pow",
-    "rpow",
-    "square",
-    *CONVERSIONS,
-)
+_LOGARITHMS, _FACTORS = ("log", "log1p", "log2", "log10"), ("mul", "rmul", "div", "truediv")
+_UNSCALINGS = (*_FACTORS, "add", "radd", "exp", "expm1", "pow", "rpow", "square", *CONVERSIONS)
 _SCALE_FREE = ("r2", "pearson", "spearman", "kendall", "concordance", "explained_variance")
 
 
@@ -65,7 +53,15 @@ def distances(clues: Clues, any_loss: bool = False) -> Iterator[Distance]:
         known = node.function in DISTANCES or (any_loss and node.function in BINARY_LOSSES)
         if (known or node.function in DIFFERENCES) and len(node.operands) > 1 and node.outputs:
             scores, labels = sorted(node.operands[:2], key=lambda one: not clues.is_predicted(one))
-            if clues.is_predicted(scores) and not labels.learned and (known or is_raw(scores, labels)):
+            if (
+                (a := scores.node)
+                and (b := labels.node)
+                and a.function == b.function
+                and a.function in _LOGARITHMS
+            ):
+                scores, labels = a.operands[0], b.operands[0]
+            raw = known or is_raw(arrangements(scores)[-1], labels)
+            if clues.is_predicted(scores) and not labels.learned and raw:
                 yield Distance(_in_units(scores, node, clues), labels, 1 + known, node.outputs[0])
 
 
@@ -122,27 +118,45 @@ def _of_all_outputs(distance: Distance) -> Distance:
     )
 
 
-def _undoes(later: Distance, earlier: Distance) -> bool:
+def _steps_back(value: Value, start: Value) -> list[Node]:
+    """Return the calls that have rescaled one value into another; none if that is not what they did."""
+    nodes = []
+    while value.key != start.key and (node := value.node) and node.function in _UNSCALINGS:
+        if any(arrangements(one)[-1].boolean for one in node.operands):
+            return []
+        nodes.append(node)
+        value = max(node.sources, key=lambda one: (one.learned, one.count))
+    return nodes if value.key == start.key else []
+
+
+def _is_absolute(distance: Distance, clues: Clues) -> bool:
+    result = distance.result
+    nodes = [result.node, *clues.trace.users.get(result, ())] if result else []
+    return any(node and node.function in ("l1_loss", "abs", "absolute") for node in nodes)
+
+
+def _undoes(later: Distance, earlier: Distance, clues: Clues) -> bool:
     """Tell whether a step has unscaled both sides of a distance, as by `y * std + mean`."""
-
-    def leads_back(value: Value, start: Value) -> bool:
-        while value.key != start.key and (node := value.node) and node.function in _UNSCALINGS:
-            if any(arrangements(one)[-1].boolean for one in node.operands):
-                return False
-            value = max(node.sources, key=lambda one: (one.learned, one.count))
-        return value.key == start.key
-
+    nodes = _steps_back(later.scores, earlier.scores)
     after = later.result is None or earlier.result is None or later.result.born > earlier.result.born
-    pairs = (later.scores, earlier.scores), (later.labels, earlier.labels)
-    return after and all(a.key != b.key and leads_back(a, b) for a, b in pairs)
+    if not (after and nodes and _steps_back(later.labels, earlier.labels)):
+        return False
+    if any(node.function not in (*_FACTORS, *CONVERSIONS) for node in nodes):
+        return True
+    # A factor alone may also weigh a loss. Then the units are those in which the step takes its own MAE.
+    if (absolute := _is_absolute(later, clues)) != _is_absolute(earlier, clues):
+        return absolute
+    return not any(one.fields and not one.learned for node in nodes for one in node.sources)
 
 
-def _chosen(found: list[tuple[Distance, Distance]]) -> list[tuple[Distance, Distance]]:
+def _chosen(found: list[tuple[Distance, Distance]], clues: Clues) -> list[tuple[Distance, Distance]]:
     """Return the distances that are of the step's predictions, each as it was measured and as paired."""
     if len({one.scores.key for _, one in found}) > 1:
         found = [(own, _of_all_outputs(one)) for own, one in found]
     found = [
-        pair for pair in found if pair[1].rank == 3 or not any(_undoes(one, pair[1]) for _, one in found)
+        pair
+        for pair in found
+        if pair[1].rank == 3 or not any(_undoes(one, pair[1], clues) for _, one in found)
     ]
     # A metric comes before a loss. Of two scales, that of the labels as the batch has them comes first.
     best = max((one.rank == 3, unconverted(one.labels).is_field) for _, one in found)
@@ -161,6 +175,17 @@ def _chosen(found: list[tuple[Distance, Distance]]) -> list[tuple[Distance, Dist
         (pair for pair in found if pair[1].scores.key == leading[0].scores.key),
         key=lambda pair: -pair[1].rank,
     )
+
+
+def _is_judged_as_it_is(output: Value, labels: Value, clues: Clues) -> bool:
+    """Tell whether a step changes nothing about a module's output before it brings the labels in."""
+    before = (one for one in clues.descendants(output) if one.count == output.count and is_raw(one, labels))
+    met = [
+        one
+        for one in before
+        if any(not is_raw(made, labels) for node in clues.trace.users.get(one, ()) for made in node.outputs)
+    ]
+    return all(output in arrangements(one) for one in met)
 
 
 def _unmasked(scores: Value) -> Value:
@@ -188,6 +213,7 @@ def follow(clues: Clues) -> Followed:
     if not found and clues.labels is not None:  # the loss is inside the model, or of the user's own making
         outputs = [one for node in clues.trace.nodes if node.is_module for one in node.outputs if one.shape]
         last = [one for one in outputs if one.node is outputs[-1].node and one.count == clues.labels.count]
+        last = [one for one in last if _is_judged_as_it_is(one, clues.labels, clues)]
         unjudged = [Distance(one, clues.labels, 0) for one in ([clues.returned] if clues.returned else last)]
         found = [(one, paired) for one in unjudged if (paired := by_sample(one, clues.size))]
     if not found:
@@ -196,7 +222,7 @@ def follow(clues: Clues) -> Followed:
             f"the labels and outputs of their shape, as with quantiles. Pass {FORWARD}, and if need be "
             "`labels=`."
         )
-    own, (best, *_) = zip(*_chosen(found), strict=True)
+    own, (best, *_) = zip(*_chosen(found, clues), strict=True)
     task = Regression()
     labels = task.labels(clues.content(best.labels), clues.size, "labels")
     labels = clues.without(labels, clues.masks([own[0].labels]), math.nan)
