@@ -5,14 +5,11 @@ python examples/detection.py [--data runs/data] [--log-dir runs/detection]
 
 import lightning as L
 import torch
-from garments import CLASSES, SIDE, make_scenes, set_up
+from garments import CLASSES, SIDE, fit
 from segmentation import block
 from torch import nn
-from torch.utils.data import DataLoader
 from torchvision.models.detection import fcos
 from torchvision.models.detection.anchor_utils import AnchorGenerator
-
-import lightning_xai as xai
 
 
 class Finder(L.LightningModule):
@@ -39,17 +36,4 @@ def collate(scenes):
 
 
 if __name__ == "__main__":
-    folder, options = set_up("detection", __doc__.splitlines()[0])
-    callbacks = [
-        *xai.default_callbacks(class_names=list(CLASSES), attributes=["surface"]),
-        xai.GradCAM(),
-        xai.Interventions(
-            {"mirrored": lambda pixels: pixels.flip(-1), "blur": xai.Blur(1.5)}, every_n_epochs=5
-        ),
-        xai.FGSM([2 / 255, 8 / 255], every_n_epochs=5),
-    ]
-    L.Trainer(max_epochs=10, callbacks=callbacks, **options).fit(
-        Finder(),
-        DataLoader(make_scenes(folder, 1600, train=True), 16, shuffle=True, collate_fn=collate),
-        DataLoader(make_scenes(folder, 300, train=False), 50, collate_fn=collate),
-    )
+    fit(Finder, collate, "detection", __doc__.splitlines()[0])

@@ -12,7 +12,10 @@ import skimage
 import torch
 import torch.nn.functional as F
 from lightning.pytorch.loggers import TensorBoardLogger
+from torch.utils.data import DataLoader
 from torchvision.datasets import FashionMNIST
+
+import lightning_xai as xai
 
 SIDE = 64
 CLASSES = {"background": None, "T-shirt": 0, "shirt": 6, "trousers": 1, "sneaker": 7, "bag": 8}
@@ -53,8 +56,8 @@ def make_scenes(folder, count, train):
     return scenes
 
 
-def set_up(name, description):
-    """Return the folder of the data, and the options of a quiet Trainer."""
+def fit(make_module, collate, name, description):
+    """Train a module on the scenes. The same callbacks serve either task."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--data", default="runs/data", help="where Fashion-MNIST is, or is downloaded to")
     parser.add_argument("--log-dir", default=f"runs/{name}")
@@ -64,9 +67,17 @@ def set_up(name, description):
     warnings.filterwarnings("ignore", module=r"lightning\.")
     L.seed_everything(0, verbose=False)
     logger = TensorBoardLogger(arguments.log_dir, "", default_hp_metric=False)
-    return arguments.data, {
-        "logger": logger,
-        "devices": 1,
-        "enable_model_summary": False,
-        "enable_progress_bar": False,
-    }
+    callbacks = [
+        *xai.default_callbacks(class_names=list(CLASSES), attributes=["surface"]),
+        xai.GradCAM(),
+        xai.Interventions(
+            {"mirrored": lambda pixels: pixels.flip(-1), "blur": xai.Blur(1.5)}, every_n_epochs=5
+        ),
+        xai.FGSM([2 / 255, 8 / 255], every_n_epochs=5),
+    ]
+    quiet = {"enable_model_summary": False, "enable_progress_bar": False}
+    L.Trainer(max_epochs=10, callbacks=callbacks, logger=logger, devices=1, **quiet).fit(
+        make_module(),
+        DataLoader(make_scenes(arguments.data, 1600, train=True), 16, shuffle=True, collate_fn=collate),
+        DataLoader(make_scenes(arguments.data, 300, train=False), 50, collate_fn=collate),
+    )

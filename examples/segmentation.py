@@ -6,11 +6,9 @@ python examples/segmentation.py [--data runs/data] [--log-dir runs/segmentation]
 import lightning as L
 import torch
 import torch.nn.functional as F
-from garments import CLASSES, make_scenes, set_up
+from garments import CLASSES, fit
 from torch import nn
-from torch.utils.data import DataLoader, default_collate
-
-import lightning_xai as xai
+from torch.utils.data import default_collate
 
 
 def block(before, after, stride=1):
@@ -44,17 +42,4 @@ def collate(scenes):
 
 
 if __name__ == "__main__":
-    folder, options = set_up("segmentation", __doc__.splitlines()[0])
-    callbacks = [
-        *xai.default_callbacks(class_names=list(CLASSES), attributes=["surface"]),
-        xai.GradCAM(),
-        xai.Interventions(
-            {"mirrored": lambda pixels: pixels.flip(-1), "blur": xai.Blur(1.5)}, every_n_epochs=5
-        ),
-        xai.FGSM([2 / 255, 8 / 255], every_n_epochs=5),
-    ]
-    L.Trainer(max_epochs=10, callbacks=callbacks, **options).fit(
-        Outliner(),
-        DataLoader(make_scenes(folder, 1600, train=True), 16, shuffle=True, collate_fn=collate),
-        DataLoader(make_scenes(folder, 300, train=False), 50, collate_fn=collate),
-    )
+    fit(Outliner, collate, "segmentation", __doc__.splitlines()[0])
