@@ -6,7 +6,8 @@ input. All its randomness is already in that row, so inputs can be built in chun
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from torch import Tensor
 from lightning_xai.maskers.rules import Rules
 from lightning_xai.model.batching import joined
 from lightning_xai.model.predictor import P
+from lightning_xai.stats.threads import one_torch_thread
 
 _KERNEL_WIDTH = 0.25
 _OCCLUSION_DRAWS = 32
@@ -39,6 +41,8 @@ class Parts(ABC):
         batch_size: How many inputs to build at a time, unless the user says.
         num_samples: LIME's default number of neighbours.
         budget: Anchors' default number of model queries.
+        fills: Over how many different fills of the hidden parts SHAP takes its mean.
+        fills_per_mask: How many of these one of its `num_samples` stands for.
     """
 
     names: list[str]
@@ -46,9 +50,20 @@ class Parts(ABC):
     batch_size: int
     num_samples: int
     budget: int
+    fills = fills_per_mask = 1
 
     def __len__(self) -> int:
         return len(self.names)
+
+    @property
+    def features(self) -> list[str]:
+        """What the parts have in common with those of other samples: words, or the names of columns."""
+        return self.names
+
+    @property
+    def levels(self) -> np.ndarray:
+        """The share of the background below each part's value; NaN where values have no order."""
+        return np.full(len(self), np.nan)
 
     @abstractmethod
     def build(self, neighbours: np.ndarray) -> Any:
@@ -76,7 +91,15 @@ class Parts(ABC):
     def draw(self, masks: np.ndarray, generator: np.random.Generator) -> np.ndarray:
         """Return a neighbour for each mask: the mask, and a number that decides any random fill."""
         seeds = generator.integers(2**31, size=len(masks)) if self.random else np.zeros(len(masks))
-        return np.column_stack([masks, seeds]).astype(np.int32)
+        return self.filled(masks, seeds)
+
+    def filled(self, masks: np.ndarray, fills: np.ndarray) -> np.ndarray:
+        """Return neighbours that have the sample's own kept parts, and the others from one of the `fills`."""
+        return np.column_stack([masks, fills]).astype(np.int32)
+
+    def changes(self) -> np.ndarray:
+        """Return (fills, parts): where hiding a part may change the sample."""
+        return np.ones((self.fills, len(self)), bool)
 
     def occlusions(self, generator: np.random.Generator) -> np.ndarray:
         """Return equally many neighbours for each part in turn, in which it alone is hidden."""
@@ -105,7 +128,10 @@ class Parts(ABC):
     ) -> np.ndarray:
         """Return `ask(model, inputs)` for each neighbour, with one batch of inputs in memory at a time."""
         size = batch_size or self.batch_size
-        answers = joined(lambda rows: ask(*self.bind(model, neighbours[rows])), len(neighbours), size)
+        with ExitStack() as stack:
+            if model.module is None and model.faster is nullcontext:  # it may well compute in NumPy
+                model = replace(model, faster=stack.enter_context(one_torch_thread()))
+            answers = joined(lambda rows: ask(*self.bind(model, neighbours[rows])), len(neighbours), size)
         return answers.cpu().numpy()
 
 

@@ -2,12 +2,11 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 from lightning_xai.functional.explanation import Classes, PartsExplanation
@@ -17,15 +16,14 @@ from lightning_xai.maskers.base import Masker, Masks, Parts
 from lightning_xai.model.predictor import Model
 from lightning_xai.records.columns import to_numpy
 from lightning_xai.records.names import check_choice, check_count
+from lightning_xai.stats.shapley import all_coalitions
+from lightning_xai.stats.threads import one_blas_thread
 from lightning_xai.tasks.base import TaskModel, TaskName
 from lightning_xai.tasks.classification.labels import as_classes, check_classes
 from lightning_xai.tasks.classification.scores import Outputs
 from lightning_xai.tasks.classification.task import count_classes
 
-_LEAST_ROUGH, _CHECKED, _MOST_ROUNDING = 200, 14, 0.15
 _Known = dict[Hashable, tuple[np.ndarray, np.ndarray]]  # by target: neighbours, and their scores
-
-_pools = cache(ThreadpoolController)
 
 
 @dataclass(frozen=True)
@@ -141,9 +139,9 @@ def lime(
                         partial(score, own), neighbours, known, to_numpy(batch.target[row]).tobytes()
                     )
                 else:
-                    found = score(own, neighbours) if exact else _roughly(score, batch, row, neighbours)
+                    found = score(own, neighbours) if exact else batch.roughly(score, row, neighbours)
                 scores = np.concatenate([found[place], scores])
-            with _pools().limit(limits=1, user_api="blas"):  # idle threads would spin beside the model's
+            with one_blas_thread():
                 surrogate = Surrogate(masks, exact)
                 fits.append([surrogate.fit(one.astype(float), num_features, selection) for one in scores.T])
         first, *rest = (
@@ -164,19 +162,6 @@ def _sharing(
     return scores
 
 
-def _roughly(
-    score: Callable[[TaskModel, np.ndarray], np.ndarray], batch: Masked, row: int, neighbours: np.ndarray
-) -> np.ndarray:
-    """Return the neighbours' scores: in half precision, if its rounding is small beside their spread."""
-    own = batch.model.rows([row])
-    if len(neighbours) < _LEAST_ROUGH or (rough := batch.rough) is batch.model:
-        return score(own, neighbours)
-    rough, checked = rough.rows([row]), neighbours[:: len(neighbours) // _CHECKED][:_CHECKED]
-    expected = score(own, checked)
-    rounding = np.sqrt(np.square(score(rough, checked) - expected).mean(0))
-    return score(rough if (rounding <= _MOST_ROUNDING * expected.std(0)).all() else own, neighbours)
-
-
 def _masks(
     parts: Parts, count: int, width: float | None, generator: np.random.Generator
 ) -> tuple[Masks, bool]:
@@ -187,7 +172,7 @@ def _masks(
     if parts.random or 2 ** len(parts) > count:
         drawn = parts.masks(count - 1, width, generator)
         return Masks(np.concatenate([drawn.kept, whole]), np.append(drawn.weights, 1), drawn.paired), False
-    kept = (np.arange(2 ** len(parts))[:, None] >> np.arange(len(parts))) % 2 == 1
+    kept = all_coalitions(len(parts))
     return Masks(
         kept, np.maximum(count * parts.chances(kept), kept.all(1)) * parts.closeness(kept, width)
     ), True

@@ -1,6 +1,6 @@
 """The first step of every method that works through a masker."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -28,6 +28,7 @@ from lightning_xai.tasks.wrapping import task_model
 _USUAL_QUERIES = 1000
 MOST_PARTS = 2000
 MOST_QUERIES = 10_000_000
+_LEAST_ROUGH, _CHECKED, _MOST_ROUNDING = 200, 14, 0.15
 
 
 def default_masker(inputs: Any) -> Masker:
@@ -69,6 +70,18 @@ class Masked:
     def rough(self) -> TaskModel:
         """The model in half precision where that is faster, and else the model."""
         return halved(self.model, self.inputs)
+
+    def roughly(
+        self, score: Callable[[TaskModel, np.ndarray], np.ndarray], row: int, neighbours: np.ndarray
+    ) -> np.ndarray:
+        """Score a sample's neighbours: in half precision, if that rounds by little of their spread."""
+        own = self.model.rows([row])
+        if len(neighbours) < _LEAST_ROUGH or self.rough is self.model:
+            return score(own, neighbours)
+        rough, checked = self.rough.rows([row]), neighbours[:: len(neighbours) // _CHECKED][:_CHECKED]
+        expected = score(own, checked)
+        rounding = np.sqrt(np.square(score(rough, checked) - expected).mean(0))
+        return score(rough if (rounding <= _MOST_ROUNDING * expected.std(0)).all() else own, neighbours)
 
     def stack(self, rows: list[np.ndarray]) -> Tensor:
         """Return a value per part of each sample as (N, most parts), padded with zeros."""
