@@ -1,12 +1,9 @@
-"""LIME against lime, and Anchors against anchor-exp."""
+"""LIME against lime."""
 
-import re
 from functools import partial
 
 import numpy as np
 import torch
-from anchor.anchor_base import AnchorBaseBeam
-from anchor.anchor_tabular import AnchorTabularExplainer
 from harness import DEVICE, evaluate, loader, race
 from lime.lime_image import LimeImageExplainer
 from lime.lime_tabular import LimeTabularExplainer
@@ -151,88 +148,3 @@ def _lime_images(net, title, inputs, labels, size):
 def lime_images(data):
     _lime_images(*workload(data, "small CNN", 16), 64)
     _lime_images(*workload(data, "ResNet-18", 2), 4)
-
-
-def peer_rule_holds(conditions, table, rows):
-    holds = np.ones(len(rows), bool)
-    for condition in conditions:
-        low, name, relation, value = re.fullmatch(r"(?:(\S+) < )?(\S+) (=|<=|>) (.+)", condition).groups()
-        column = rows[:, index := table.names.index(name)]
-        if relation == "=":
-            holds &= column == table.categories[index].index(value)
-        else:
-            holds &= (column > float(value)) == (relation == ">")
-            holds &= column > float(low or "-inf")
-    return holds
-
-
-def anchors_rows(data):
-    table = census(data / "adult.data.gz")
-    rows, others = table.held_out[:200], table.held_out[200:]
-    said, truth = table.model.predict(rows), table.model.predict(others)
-    peer = AnchorTabularExplainer(["no", "yes"], table.names, table.background, table.categories)
-
-    def quality(masks):
-        precision = np.mean(
-            [(truth[mask] == one).mean() for mask, one in zip(masks, said, strict=True) if mask.any()]
-        )
-        return f"precision {precision:.3f}, coverage {np.mean(masks):.3f}"
-
-    def held_out(ours, theirs):
-        mine, found = [anchor.holds(others) for anchor in ours], np.array([anchor.found for anchor in ours])
-        proven = np.mean([mask.mean() * one for mask, one in zip(mine, found, strict=True)])
-        peers = quality([peer_rule_holds(conditions, table, others) for conditions in theirs])
-        proof = f"{proven:.3f} from the {found.mean():.0%} proven"
-        return f"held out: {quality(mine)} ({proof}); peer {peers}"
-
-    def masker():
-        return xai.TabularMasker(table.background, table.names, table.categories)
-
-    np.random.seed(0)
-    theirs = {"": lambda: [peer.explain_instance(row, table.model.predict).names() for row in rows]}
-    ours = {"function": lambda: F.anchors(table.model.predict_proba, rows, masker())}
-    race("Anchors, 200 Adult rows, 50x50 network", "anchor-exp", theirs, ours, held_out, rounds=1)
-
-
-def _anchors_queries(work, predict, samples, masker, size, **options):
-    @torch.no_grad()
-    def classes(batch):
-        scores = [
-            torch.as_tensor(predict(batch[start : start + size])) for start in range(0, len(batch), size)
-        ]
-        return torch.cat(scores).argmax(1).cpu().numpy()
-
-    def peer(parts, said):
-        random, queries = np.random.default_rng(0), []
-
-        def sample(present, count, compute_labels=True):
-            masks = random.random((count, len(parts))) < 0.5
-            masks[:, list(present)] = True
-            queries.append(count * compute_labels)
-            labels = classes(parts.build(parts.draw(masks, random))) == said if compute_labels else []
-            return masks.astype(int), masks.astype(int), np.array(labels, int)
-
-        found = AnchorBaseBeam.anchor_beam(
-            sample, delta=0.1, epsilon=0.15, desired_confidence=0.95, **options
-        )
-        return sum(queries), len(found["feature"])
-
-    def effort(ours, theirs):
-        mine, peers = np.mean([(a.queries, len(a.parts), a.found) for a in ours], 0), np.mean(theirs, 0)
-        queries = f"{mine[0]:.0f} queries against {peers[0]:.0f} ({peers[0] / mine[0]:.1f}x fewer)"
-        return f"{queries}; length {mine[1]:.1f} against {peers[1]:.1f}; {mine[2]:.0%} proven"
-
-    theirs = {"": lambda: list(map(peer, masker.split(samples), classes(samples)))}
-    ours = {"function": lambda: F.anchors(predict, samples, masker)}
-    race(f"Anchors, {work}", "anchor-exp's search", theirs, ours, effort, rounds=1)
-
-
-def anchors_queries(data):
-    """The peer's search runs on our parts, with the options that its own explainers give it."""
-    (model, texts), unknown = reviews(data), xai.TextMasker(fill="unknown")
-    options = {"batch_size": 10, "stop_on_first": True}
-    _anchors_queries("40 film reviews, TF-IDF", model.predict_proba, texts, unknown, 1000, **options)
-    net, title, inputs, _ = workload(data, "ResNet-18", 2)
-    _anchors_queries(
-        f"{title} in 16 parts", net, inputs, xai.ImageMasker("grid", count=16), 4, batch_size=100
-    )

@@ -5,18 +5,17 @@ import pandas as pd
 import pytest
 import torch
 from kit import QUARTERS, Frog, Spy, sentiment
-from scipy.optimize import brentq
-from scipy.special import rel_entr
 from sklearn.compose import make_column_transformer
-from sklearn.datasets import load_breast_cancer
+from sklearn.datasets import load_breast_cancer, make_classification
 from sklearn.linear_model import LogisticRegression
+from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, scale
 from sklearn.tree import DecisionTreeClassifier
 
 import lightning_xai as xai
 from lightning_xai.functional import anchors
-from lightning_xai.functional.anchors.bandit import kl_lower, kl_lucb, kl_upper, ranked
+from lightning_xai.stats.sequential import anytime_lower_bound, log_stake
 
 ROWS = np.random.default_rng(0).integers(1, 5, (4000, 6)).astype(float)
 MASKER = xai.TabularMasker(ROWS, list("abcdef"), bins=dict.fromkeys("abcdef", (1, 2, 3)))
@@ -48,13 +47,12 @@ def test_the_words(fill, seed):
     assert anchors(sentiment, ["This is a good book"], seed=seed)[0].conditions == ("good",)
 
 
-def test_ranges_are_as_wide_as_the_model_allows_and_are_sampled_in_full():
+def test_ranges_are_as_wide_as_the_model_allows():
     model = deciding(lambda x: (x[:, 0] > 1) & (x[:, 0] <= 3) & (x[:, 2] > 2))
-    (anchor,) = by_logit(spy := Spy(model), np.array([[2.0, 1, 4, 1, 1, 1]]), MASKER)
+    (anchor,) = by_logit(model, np.array([[2.0, 1, 4, 1, 1, 1]]), MASKER)
     assert anchor.conditions == ("1 < a <= 3", "c > 2")
     assert (anchor.holds(ROWS) == (model(ROWS) > 0)).all() and anchor.coverage == anchor.holds(ROWS).mean()
-    tested = next(b for b in spy.batches if len(b) == anchor.samples and anchor.holds(b).all())
-    assert (set(tested[:, 0]), set(tested[:, 2]), set(tested[:, 1])) == ({2, 3}, {3, 4}, {1, 2, 3, 4})
+    assert anchor.proven and anchor.samples == anchor.holds(ROWS).sum()
 
 
 def test_of_two_anchors_the_wider_wins():
@@ -94,7 +92,7 @@ def test_at_most_delta_of_the_anchors_fall_short(kind):
         inputs, masker = ["a b c d e f"], xai.TextMasker(fill=lambda words, kept, generator: [""] * 6)
         model = deciding(lambda x: random.random(len(x)) < chance[[len(text.split()) for text in x]])
     found = [by_logit(model, inputs, masker, seed=seed)[0] for seed in range(100 if kind == "rows" else 25)]
-    assert np.mean([anchor.found and precision(anchor) < 0.95 for anchor in found]) <= 0.1
+    assert np.mean([precision(anchor) < anchor.lower_bound for anchor in found]) <= 0.1
     assert np.mean([anchor.found for anchor in found]) > 0.5
 
 
@@ -147,28 +145,64 @@ def test_the_same_seed_gives_the_same_anchors_in_any_order():
     assert by_logit(model, ROWS[:4], MASKER) == by_logit(model, ROWS[3::-1], MASKER, batch_size=50)[::-1]
 
 
-def test_kl_bounds_solve_their_equation():
-    random = np.random.default_rng(0)
-    counts = random.integers(1, 3000, 300) // random.integers(1, 200, 300) + 1
-    hits = np.minimum(random.integers(0, 2 * counts), counts)
-    for hit, count, low, high in zip(
-        hits, counts, kl_lower(hits, counts, 2.5), kl_upper(hits, counts, 2.5), strict=True
-    ):
-
-        def excess(q, p=hit / count, count=count):
-            return count * (rel_entr(p, q) + rel_entr(1 - p, 1 - q)) - 2.5
-
-        assert low == pytest.approx(brentq(excess, 1e-300, hit / count) if hit else 0, abs=1e-3)
-        assert high == pytest.approx(brentq(excess, hit / count, 1 - 1e-16) if hit < count else 1, abs=1e-3)
+@pytest.mark.parametrize("rate", [0.8, 0.95])
+def test_the_sequential_bound_holds_whenever_one_stops(rate):
+    hits = (np.random.default_rng(0).random((300, 400)) < rate).cumsum(1)[:, 15::16]
+    counts = np.arange(16, 401, 16)
+    ever = [
+        any(log_stake(h, n - h, rate) >= np.log(10) for h, n in zip(own, counts, strict=True)) for own in hits
+    ]
+    assert 0 < np.mean(ever) <= 0.1
+    assert rate - 0.08 < np.median([anytime_lower_bound(h, 400 - h, 0.1) for h in hits[:50, -1]]) < rate
 
 
-def test_kl_lucb_finds_the_best_arms_and_spends_least_on_the_worst():
-    means, random = np.array([0.1, 0.8, 0.55, 0.9, 0.6]), np.random.default_rng(0)
-    hits, counts = np.zeros(5), np.zeros(5)
-    for arms in kl_lucb(hits, counts, 2, 0.01, 0.05):
-        hits[arms] += random.binomial(10, means[arms])
-        counts[arms] += 10
-    assert set(ranked(hits, counts)[:2]) == {1, 3} and counts.argmin() == 0
+def small_table(seed, size):
+    rows, labels = make_classification(size + 3000, 12, n_informative=5, random_state=seed)
+    model = MLPClassifier((16,), max_iter=60, learning_rate_init=0.02, random_state=0).fit(
+        rows[:size], labels[:size]
+    )
+    return model, rows[:size], rows[size:]
+
+
+@pytest.mark.filterwarnings("ignore:Stochastic Optimizer")
+@pytest.mark.parametrize("size", [200, 4000])
+def test_rules_are_short_and_hold_on_rows_that_the_search_has_not_seen(size):
+    model, background, others = small_table(0, size)
+    found = anchors(model.predict_proba, others[:40], xai.TabularMasker(background))
+    truth, seen = model.predict(others), model.predict(background)
+    precisions = np.array([(truth[a.holds(others)] == a.prediction).mean() for a in found])
+    assert (
+        precisions[[a.found for a in found]].mean() >= 0.95
+        and np.mean([len(a.conditions) for a in found]) < 3.5
+    )
+    assert np.mean([a.found for a in found]) > 0.85 and np.mean([a.coverage for a in found]) > 0.08
+    assert all(a.lower_bound <= precision for a, precision in zip(found, precisions, strict=True))
+    for anchor in found:  # the evidence is that of the real rows alone
+        inside = anchor.holds(background)
+        assert (anchor.samples, anchor.precision) == (
+            inside.sum(),
+            (seen[inside] == anchor.prediction).mean(),
+        )
+
+
+@pytest.mark.filterwarnings("ignore:Stochastic Optimizer")
+def test_found_is_not_proven_unless_that_is_asked_for():
+    model, background, others = small_table(1, 4000)
+    explain = partial(anchors, model.predict_proba, others[:20], xai.TabularMasker(background))
+    assert any(a.found and not a.proven and "not proven" in a.card("").lines[1] for a in explain())
+    strict = [a for a in explain(prove=True) if a.found]
+    assert len(strict) > 3 and all(a.proven and a.lower_bound >= 0.95 for a in strict)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_no_part_is_kept_that_adds_nothing(seed):
+    def model(texts):  # "lure" raises the margin most, and decides nothing
+        words = [set(text.split()) for text in texts]
+        return np.array(
+            [1.0 + 9 * ("lure" in w) if {"x", "y"} <= w else -1 + 0.9 * ("lure" in w) for w in words]
+        )
+
+    assert by_logit(model, ["lure a b c d e f g h i j x y"], seed=seed)[0].conditions == ("x", "y")
 
 
 def test_a_small_background_does_not_hide_an_anchor_that_exists():

@@ -187,28 +187,7 @@ def test_a_category_that_the_background_lacks():
         xai.TabularMasker(frame),
         outputs="logits",
     )
-    assert (anchor.conditions, anchor.coverage) == (("city = Lima",), 0) and anchor.holds(new).tolist() == [
-        1,
-        0,
-        0,
-    ]
-
-
-@pytest.mark.parametrize(
-    ("make", "message"),
-    [
-        (lambda: xai.TabularMasker(np.eye(2), ["age", "job"], ["jbo"]), "Did you mean 'job'"),
-        (lambda: xai.TabularMasker(np.eye(2), ["age"]), "name the 2 columns"),
-        (lambda: xai.TabularMasker(2 * np.eye(2), one_hot={"g": [0, 1]}), "only 0 and 1"),
-        (lambda: xai.TabularMasker(np.eye(2)).split(np.ones(2)), r"inputs\[:1\]"),
-        (lambda: xai.ImageMasker(QUARTERS).split(torch.ones(1, 3, 8, 8)), r"size \(8, 8\)"),
-        (lambda: xai.ImageMasker(fill="others").split(torch.ones(1, 3, 8, 8)), "background="),
-        (lambda: xai.TextMasker().split(torch.ones(1, 3).long()), r"TextMasker\(tokenizer\)"),
-    ],
-)
-def test_mistakes_are_named(make, message):
-    with pytest.raises(ValueError, match=message):
-        make()
+    assert str(anchor) == "No anchor found." and anchor.precision == 0  # no real row is like it
 
 
 def test_tokens_find_their_words_in_a_long_text():

@@ -15,14 +15,16 @@ from lightning_xai.callbacks.explainers.history import mean_of_defined
 from lightning_xai.callbacks.probing import SHOWN_CARDS, Context, Prober, Scope, card_title
 from lightning_xai.engine.passes import Pass
 from lightning_xai.engine.samples import Sample
-from lightning_xai.functional.anchors.anchor import Anchor, anchors, check_options
+from lightning_xai.functional.anchors.anchor import LEAST_BUDGET, Anchor, anchors
+from lightning_xai.functional.anchors.evidence import Goal
+from lightning_xai.functional.perturbation.masking import check_queries
 from lightning_xai.maskers.base import Masker
 from lightning_xai.records import ledger
 from lightning_xai.records.report import Deck, Report, Table
 from lightning_xai.records.run import StoredPass
 from lightning_xai.tasks.base import TaskModel
 
-_FIGURES = ("found", "precision", "coverage", "length")
+_FIGURES = ("found", "proven", "precision", "coverage", "length")
 _REHEARSED_BUDGET = 16
 
 
@@ -34,6 +36,7 @@ class _Found:
 def _figures(anchor: Anchor) -> dict[str, Any]:
     return {
         "found": anchor.found,
+        "proven": anchor.proven,
         "precision": anchor.precision,
         "coverage": anchor.coverage * anchor.found,
         "length": float(len(anchor.conditions)) if anchor.found else math.nan,
@@ -52,6 +55,7 @@ class Anchors(Prober):
         beam: As in `functional.anchors`.
         budget: As in `functional.anchors`: the most forward passes per probe.
         max_length: As in `functional.anchors`.
+        prove: As in `functional.anchors`.
         tolerance: As in `functional.anchors`. By default the Recorder's, which `samples="all"` needs given.
         samples: `"probes"`, or `"all"` to take the means over every sample, and keep them in the ledger.
         seed: Draws the neighbours. By default the Recorder's.
@@ -72,6 +76,7 @@ class Anchors(Prober):
         beam: int | None = None,
         budget: int | None = None,
         max_length: int | None = None,
+        prove: bool = False,
         tolerance: float | None = None,
         samples: Scope = "probes",
         seed: int | None = None,
@@ -80,13 +85,10 @@ class Anchors(Prober):
         name: str | None = None,
     ) -> None:
         super().__init__(samples, every_n_epochs, name)
-        check_options(threshold, delta, beam, budget, max_length)
+        check_queries("budget", budget, LEAST_BUDGET)
         self.masker, self.budget, self.seed, self.tolerance = masker, budget, seed, tolerance
         self.options: dict[str, Any] = {
-            "threshold": threshold,
-            "delta": delta,
-            "beam": beam,
-            "max_length": max_length,
+            **vars(Goal(threshold, delta, beam, max_length, prove)),
             "batch_size": batch_size,
         }
 
@@ -94,7 +96,7 @@ class Anchors(Prober):
         return True
 
     def scalar_names(self, trainer: Trainer) -> list[str]:
-        return ["found_rate", *_FIGURES[1:], "drift", "changed_rate", "flip_rate"]
+        return ["found_rate", "proven_rate", *_FIGURES[2:], "drift", "changed_rate", "flip_rate"]
 
     def _anchors(self, model: TaskModel, inputs: Any, context: Context) -> list[Anchor]:
         return anchors(
@@ -124,6 +126,7 @@ class Anchors(Prober):
                     "rule": str(anchor),
                     "rule_coverage": anchor.coverage,
                     "lower_bound": anchor.lower_bound,
+                    "samples": anchor.samples,
                     "conditions": anchor.conditions if anchor.found else None,
                     "card": anchor.card(card_title(current, probe), current.space),
                 }
@@ -145,7 +148,7 @@ class Anchors(Prober):
             )
             for name in _FIGURES
         }
-        report = Report({"found_rate": means.pop("found"), **means})
+        report = Report({"found_rate": means.pop("found"), "proven_rate": means.pop("proven"), **means})
         report.arrays = {
             "ids": np.array([str(probe.id) for probe in probes]),
             "labels": np.array([probe.label for probe in probes]),
@@ -154,7 +157,7 @@ class Anchors(Prober):
         }
         rows = [
             {"id": str(probe.id), "label": current.class_name(probe.label)}
-            | {name: row[name] for name in ("rule", "precision", "lower_bound")}
+            | {name: row[name] for name in ("rule", "precision", "samples", "lower_bound", "proven")}
             | {"coverage": row["rule_coverage"]}
             for probe, row in zip(probes, found, strict=True)
         ]

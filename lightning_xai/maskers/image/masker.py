@@ -114,6 +114,7 @@ class ImageParts(Parts):
         self.image, self.segments, self._fills = image, segments, fills
         self.names = [f"part {index}" for index in range(int(segments.max()) + 1)]
         self.random, self.batch_size = len(fills) > 1, choose_batch_size(image[None], None)
+        self.fills = len(fills)
         self._layout = replace(Layout.of(like), as_array=isinstance(like, np.ndarray))
         self._grey = kind_of(like) == "signals"
 
@@ -134,7 +135,7 @@ class ImageParts(Parts):
         return self._layout.for_model((images[:, 0] if self._grey else images).contiguous())
 
     def rules(self) -> Rules:
-        return KeptParts(self.names, self.draw, self._found_in)
+        return KeptParts(self.names, self._found_in)
 
     def _found_in(self, parts: list[int], inputs: Any) -> np.ndarray:
         images = _channels_first(inputs, "inputs").to(self.image.device)

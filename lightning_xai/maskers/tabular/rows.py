@@ -1,6 +1,7 @@
 """The neighbours of a table's row. A neighbour says, for each feature, from which row to take its value."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -8,10 +9,10 @@ import torch
 from torch import Tensor
 
 from lightning_xai.maskers.base import Masks, Parts
-from lightning_xai.maskers.rules import Rules
 from lightning_xai.maskers.tabular.background import Background
 from lightning_xai.maskers.tabular.ranges import Ranges
 from lightning_xai.records.columns import as_texts
+from lightning_xai.records.names import distinct_names
 
 _OCCLUSION_ROWS = 128
 _LEAST_KEPT = 0.01
@@ -22,6 +23,7 @@ class Stack:
 
     def __init__(self, background: Background, table: Any, like: Any) -> None:
         self._background, self._owners, self._like = background, background.owners, like
+        self._table = table
         self._drawn: dict[tuple[int, int], tuple[np.ndarray, np.ndarray]] = {}
         if hasattr(like, "iloc"):
             import pandas as pd
@@ -31,6 +33,25 @@ class Stack:
         else:
             values = np.concatenate([np.asarray(background.table), table])
             self._values = values.astype(table.dtype) if table.dtype.kind == "f" else values
+
+    @cached_property
+    def levels(self) -> np.ndarray:
+        """The `Parts.levels` of each explained row."""
+        return self._background.levels(self._table)
+
+    @cached_property
+    def _comparable(self) -> np.ndarray:
+        if hasattr(self._like, "iloc"):
+            return np.column_stack([column.factorize()[0] for _, column in self._frame.items()])
+        return self._values
+
+    def differing(self, own: int) -> np.ndarray:
+        """Return (background rows, features): where their values are not those of an explained row."""
+        order = np.argsort(self._owners, kind="stable")
+        columns = (self._comparable[: len(self._background)] != self._comparable[own])[:, order]
+        return np.asarray(
+            np.logical_or.reduceat(columns, np.unique(self._owners[order], return_index=True)[1], 1)
+        )
 
     def donors(self, count: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
         """Return neighbours that take each feature from a random row, and their codes, for all rows alike."""
@@ -62,10 +83,19 @@ class RowParts(Parts):
     ) -> None:
         self.background, self.codes, self.texts = background, codes, texts
         self.own, self._stack, self._seed = len(background) + index, stack, 0
+        self.fills, self.fills_per_mask = len(background), min(len(background), _OCCLUSION_ROWS)
         own = list(zip(background.features, codes.tolist(), texts, strict=True))
         self.names = [feature.describe(code, code, text) for feature, code, text in own]
         self._start, stop = np.array([background.span(i, c, c) for i, c in enumerate(codes.tolist())]).T
         self._alike = stop - self._start
+
+    @property
+    def features(self) -> list[str]:
+        return distinct_names([feature.name for feature in self.background.features])
+
+    @property
+    def levels(self) -> np.ndarray:
+        return self._stack.levels[self.own - len(self.background)]  # type: ignore[no-any-return]
 
     def build(self, neighbours: np.ndarray) -> Any:
         return self._stack.build(neighbours)
@@ -97,14 +127,20 @@ class RowParts(Parts):
         rows[sample, feature] = np.where(alike > 0, self.background.at(feature, places), self.own)
         return rows
 
+    def filled(self, masks: np.ndarray, fills: np.ndarray) -> np.ndarray:
+        return np.where(masks, np.int32(self.own), fills.astype(np.int32)[:, None])
+
+    def changes(self) -> np.ndarray:
+        return self._stack.differing(self.own)
+
     def occlusions(self, generator: np.random.Generator) -> np.ndarray:
         """Return the row itself, with one feature at a time taken from background rows."""
         donors = np.arange(min(len(self.background), _OCCLUSION_ROWS))
         hidden = np.eye(len(self), dtype=bool)[:, None]
         return np.where(hidden, donors[:, None], self.own).reshape(-1, len(self))
 
-    def rules(self) -> Rules:
-        return Ranges(self.background, self.codes, self.texts, self.own)
+    def rules(self) -> Ranges:
+        return Ranges(self.background, self.codes, self.texts)
 
     def pool(self, values: np.ndarray) -> np.ndarray:
         return np.array([values[feature.columns].max() for feature in self.background.features])

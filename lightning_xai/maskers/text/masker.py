@@ -22,6 +22,7 @@ from lightning_xai.records.names import check_choice
 
 Replace = Callable[[list[str], list[bool], np.random.Generator], Sequence[str]]
 
+_RANDOM_FILLS = 16
 _BLOCK, _CONTEXT = 128, 8  # tokens
 
 
@@ -103,6 +104,7 @@ class TextParts(Parts):
         self.pieces = [text[start:stop] for start, stop in pairwise(cuts)]
         words, self._masker, self.random = self.pieces[1::2], masker, callable(masker.fill)
         self.names = words if masker.repeats == "apart" else list(dict.fromkeys(words))
+        self.fills = _RANDOM_FILLS if self.random else 1
         places = {name: index for index, name in enumerate(self.names)}
         self.owners = (
             np.arange(len(words)) if self.names is words else np.array([places[w] for w in words], int)
@@ -154,7 +156,7 @@ class TextParts(Parts):
         return list(map("".join, pieces.tolist()))
 
     def rules(self) -> Rules:
-        return KeptParts(self.names, self.draw, self._found_in)
+        return KeptParts(self.names, self._found_in)
 
     def _found_in(self, parts: list[int], inputs: Any) -> np.ndarray:
         wanted = {self.names[index] for index in parts}
