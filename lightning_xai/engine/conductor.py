@@ -24,8 +24,9 @@ from lightning_xai.engine.stages import Stage, find_stages
 from lightning_xai.engine.stamp import Stamp, new_name
 from lightning_xai.engine.step import Step
 from lightning_xai.engine.steps import StepReader
+from lightning_xai.engine.subsets import spread
 from lightning_xai.model.isolation import private_randomness
-from lightning_xai.records.ledger import CORE_COLUMNS, with_columns
+from lightning_xai.records.ledger import CORE_COLUMNS, measured_by, with_columns
 from lightning_xai.records.report import Report
 from lightning_xai.records.run import PREVIEWS
 from lightning_xai.render.writers import Pages
@@ -196,7 +197,7 @@ class Conductor:
         for batch in batches:
             for observer in self._working(recording):
                 with self._policy.turn(observer, recording.turns):
-                    recording.add_columns(observer.name, observer.measure(batch, current))
+                    recording.measure(observer, batch)
 
     def finish(self, module: LightningModule) -> None:
         """Gather, report, store and log, while the model still has the weights that were validated."""
@@ -255,7 +256,7 @@ class Conductor:
         report, pages, stored_only = Report(), Pages(), {}
         for observer in self._working(recording):
             with self._policy.turn(observer, turns):
-                prefix, own = f"{observer.name}/{current.stage}/", observer.report(current)
+                prefix, own = f"{observer.name}/{current.stage}/", _report(observer, current)
                 if observer.changes_inputs and current.other_inputs:
                     self._name_other_inputs(observer, own, current)
                 if not current.rehearsal:
@@ -302,6 +303,17 @@ class Conductor:
     def _working(self, recording: Recording) -> list[BaseObserver]:
         faults = recording.turns.faults
         return [] if self._recorder.name in faults else [one for one in self.due if one.name not in faults]
+
+
+def _report(observer: BaseObserver, current: Pass) -> Report:
+    """Return an observer's report. With a subset, its ledger has only the samples that it has measured."""
+    if observer.subset is None:
+        return observer.report(current)
+    rows = measured_by(current.ledger, observer.name)
+    report = observer.report(replace(current, ledger=current.ledger.take(rows)))
+    return replace(
+        report, columns={name: spread(own, rows, len(current.ledger)) for name, own in report.columns.items()}
+    )
 
 
 def _with_wanted_attributes(settings: Settings, observers: list[BaseObserver]) -> Settings:

@@ -97,6 +97,7 @@ class BaseObserver(XAICallback):
         changes_inputs: Whether its results are about changes to the inputs, and so about no other input.
         calls_model: Whether it needs `Batch.model` or `Pass.share`.
         uses_probes: Whether it needs `Pass.probes`.
+        subset: How many seeded samples it measures and reports on, or None for all.
         optional: Whether to leave it out, and not to raise, if it cannot work on this model or data.
     """
 
@@ -106,6 +107,7 @@ class BaseObserver(XAICallback):
     changes_inputs = False
     calls_model = False
     uses_probes = False
+    subset: int | None = None
     optional = False
 
     def check(self, trainer: Trainer) -> None:

@@ -1,10 +1,8 @@
 """From the batches of one loader, on all ranks, to one ledger."""
 
 from collections import defaultdict
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import groupby
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,19 +10,21 @@ from torch import Tensor
 
 from lightning_xai.engine.faults import Fault, Turns
 from lightning_xai.engine.identity import Order, number_twins
+from lightning_xai.engine.observer import BaseObserver, observers_of
 from lightning_xai.engine.passes import Pass
 from lightning_xai.engine.ranks import collect, on_first_rank
 from lightning_xai.engine.samples import Batch, Reservoir, stack_inputs
 from lightning_xai.engine.stages import Stage
 from lightning_xai.engine.step import Step
+from lightning_xai.engine.subsets import Subset, spread
 from lightning_xai.model.devices import Courier
 from lightning_xai.model.fingerprints import sample_fingerprints
-from lightning_xai.records.columns import id_keys, repeated, scramble
+from lightning_xai.records.columns import id_keys, positions_in, repeated, scramble
 from lightning_xai.records.ledger import NAMED, SAMPLES, TASK_COLUMNS, LedgerBuilder, column, stack
 from lightning_xai.records.results.tasks import with_task
 from lightning_xai.tasks.base import TaskModel
 
-_POSITION = "/position"
+_POSITION, _DRAW = "/position", "/draw"
 _MOST_MODELS = 64
 
 
@@ -63,6 +63,7 @@ class Recording:
         self._batches = 0
         self._order = Order(stage.loader, current.trainer.global_rank, current.trainer.world_size)
         self._rows = LedgerBuilder()
+        self._subsets: dict[str, Subset] = {}
         self._measured: dict[str, LedgerBuilder] = defaultdict(LedgerBuilder)
 
     def record(self, step: Step, model: TaskModel | None, courier: Courier) -> list[Batch]:
@@ -125,6 +126,7 @@ class Recording:
             reading.regions,
             model,
             step.rows,
+            positions,
             step.size,
             (self.current.trainer.global_rank, key, self._batches),
             courier,
@@ -141,10 +143,23 @@ class Recording:
                 del models[unused]
         models.setdefault(key, replace(model, extras=()))
 
-    def add_columns(self, owner: str, columns: Mapping[str, Any]) -> None:
-        """Add a callback's values for the batch just recorded."""
-        if columns:
-            self._measured[owner].append({f"{owner}/{name}": values for name, values in columns.items()})
+    def measure(self, observer: BaseObserver, batch: Batch) -> None:
+        """Add a callback's values for a batch just recorded, or for those of its samples that it is about."""
+        owner, places = observer.name, {}
+        if observer.subset is not None and not self.current.rehearsal:
+            if owner not in self._subsets:
+                trainer = self.current.trainer
+                batches = trainer.num_test_batches if trainer.testing else trainer.num_val_batches
+                limit = batches[self.stage.index] if isinstance(batches, list) else batches
+                self._subsets[owner] = Subset(observer.subset, self._order.expected(limit))
+            if not len(rows := self._subsets[owner].choose(batch.draws)):
+                return
+            batch = batch.select(rows)
+            places = {_POSITION: batch.positions, _DRAW: batch.draws}
+        if columns := observer.measure(batch, self.current):
+            self._measured[owner].append(
+                {f"{owner}/{name}": values for name, values in columns.items()} | places
+            )
 
     def _class_names(self, step: Step) -> list[str]:
         given, column = self.current.settings.reader.class_names, self.stage.column
@@ -219,8 +234,14 @@ class Recording:
 
     def _join(self, shares: list[_Share]) -> pa.Table:
         tables = [stack([share.rows for share in shares])]
-        for owner in shares[0].measured.keys() - self.turns.faults.keys():
-            tables.append(stack([share.measured[owner] for share in shares]))
+        for owner in {name for share in shares for name in share.measured} - self.turns.faults.keys():
+            own = stack([share.measured[owner] for share in shares if owner in share.measured])
+            if _DRAW in own.column_names:
+                size = next(one.subset for one in observers_of(self.current.trainer) if one.name == owner)
+                own = own.sort_by([(_DRAW, "ascending"), (_POSITION, "ascending")])[:size]
+                rows = positions_in(column(own, _POSITION), column(tables[0], _POSITION))
+                own = spread(own.drop_columns([_POSITION, _DRAW]), rows, len(tables[0]))
+            tables.append(own)
         tables[1:] = sorted(tables[1:], key=lambda table: table.column_names)
         ledger = pa.table({name: table[name] for table in tables for name in table.column_names})
         ledger = (ledger.sort_by(_POSITION) if len(shares) > 1 else ledger).drop_columns(_POSITION)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_xai.model.devices import Courier
+from lightning_xai.model.inputs import take
 from lightning_xai.records.columns import scramble
 from lightning_xai.records.ledger import strata
 from lightning_xai.render.marks import Marks
@@ -62,7 +63,8 @@ class Batch:
         regions: A mask per sample for each named region.
         verified: The model, where any callback calls it.
         rows: Where these samples stand in the step's batch.
-        size: How many that had.
+        positions: Where they stand in the pass.
+        size: How many the step's batch had.
         origin: The rank, the key of `verified` among its `Pass.models`, and the number of the batch.
         courier: Copies what is kept of it to the host, where it is by the end of the pass.
         task: What the logits and the labels mean.
@@ -79,6 +81,7 @@ class Batch:
     regions: dict[str, Tensor]
     verified: TaskModel | None
     rows: np.ndarray
+    positions: np.ndarray
     size: int
     origin: tuple[int, int, int]
     courier: Courier
@@ -91,6 +94,25 @@ class Batch:
         """The function that gave `logits`. Only for callbacks that set `calls_model`."""
         assert self.verified is not None
         return self.verified
+
+    def select(self, rows: np.ndarray) -> "Batch":
+        """Return some of its samples."""
+        return replace(
+            self,
+            inputs=take(self.inputs, rows),
+            labels=self.labels[rows],
+            ids=self.ids.take(rows),
+            draws=self.draws[rows],
+            logits=self.logits[rows],
+            results=self.results.select(rows),
+            attributes={name: values.take(rows) for name, values in self.attributes.items()},
+            regions={name: masks[rows] for name, masks in self.regions.items()},
+            verified=self.verified and self.verified.rows(rows),
+            rows=self.rows[rows],
+            positions=self.positions[rows],
+            predicted=None if self.predicted is None else self.predicted[rows],
+            _copies={},
+        )
 
     @property
     def wrong(self) -> np.ndarray:

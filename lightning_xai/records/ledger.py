@@ -130,6 +130,12 @@ def own_columns(ledger: pa.Table) -> list[str]:
     ]
 
 
+def measured_by(ledger: pa.Table, callback: str) -> np.ndarray:
+    """Return the rows that a callback has measured: all, or the subset in which its columns are not null."""
+    own = [ledger[name] for name in ledger.column_names if name.startswith(f"{callback}/")]
+    return np.flatnonzero(np.any([one.is_valid() for one in own], 0)) if own else np.arange(len(ledger))
+
+
 def correct(ledger: pa.Table) -> np.ndarray:
     """Return which samples were predicted right, or within the tolerance."""
     if task(ledger) != CLASSIFICATION:

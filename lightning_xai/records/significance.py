@@ -25,11 +25,17 @@ def significant_changes(
     Raises:
         SampleMismatch: If a baseline is about other samples.
     """
-    read = cache(methodcaller("ledger"))
+    whole = cache(methodcaller("ledger"))
 
     @cache
-    def aligned(stored: StoredPass, other: StoredPass) -> pa.Table:
-        return ledger.align(read(stored), read(other), f"the baseline {other.location.partition('/xai/')[0]}")
+    def read(stored: StoredPass, callback: str) -> pa.Table:
+        rows = ledger.measured_by(table := whole(stored), callback)
+        return table if len(rows) == len(table) else table.take(rows)
+
+    @cache
+    def aligned(stored: StoredPass, other: StoredPass, callback: str) -> pa.Table:
+        name = f"the baseline {other.location.partition('/xai/')[0]}"
+        return ledger.align(read(stored, callback), read(other, callback), name)
 
     tests: dict[str, tuple[np.ndarray, np.ndarray, np.ndarray | None]] = {}
     parts: dict[str, list[str]] = {}
@@ -38,10 +44,11 @@ def significant_changes(
         others = [other for run in baselines if (other := run[scalar]) is not None]
         if stored is None or len(others) < len(baselines):
             raise ValueError(f"`alpha` needs the samples behind a scalar, and {scalar} is not one of ours.")
-        before = [measures(other, aligned(stored, other), scalar) for other in others]
+        callback = scalar.partition("/")[0]
+        before = [measures(other, aligned(stored, other, callback), scalar) for other in others]
         limit = sign * np.mean([other.scalars[scalar] for other in others]) - margin
         parts[scalar] = []
-        for name, now in measures(stored, read(stored), scalar).items():
+        for name, now in measures(stored, read(stored, callback), scalar).items():
             if any(name not in one for one in before):
                 raise ValueError(f"only one of this run and its baseline has {name}.")
             rows = now.members()
