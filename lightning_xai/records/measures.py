@@ -18,7 +18,7 @@ TESTABLE = (
     *(metric.name for kind in RESULTS.values() for metric in kind.metrics),
     *(f"worst_{kind.metrics[0].name}" for kind in RESULTS.values()),
 )
-_ATTACKS = ("FGSM", "PGD")
+_ATTACKS = ("FGSM", "PGD", "StrongAttack")
 
 
 @dataclass(frozen=True)

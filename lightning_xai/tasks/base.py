@@ -131,6 +131,14 @@ class Task(ABC):
     def attack_loss(self, outputs: Tensor, labels: Tensor, clean: Tensor | None = None) -> Tensor:
         """Return the differentiable number that an attack raises. `clean` are the predictions before it."""
 
+    def rivals(self, outputs: Tensor, labels: Tensor, most: int) -> Tensor:
+        """Return a classifier's (N, up to `most`) wrong classes to aim an attack at, the nearest first."""
+        raise NotImplementedError
+
+    def rival_lead(self, outputs: Tensor, labels: Tensor, rivals: Tensor) -> Tensor:
+        """Return how far each sample's rival leads its label. Above 0, the prediction is wrong."""
+        raise NotImplementedError
+
     @abstractmethod
     def error(self, predicted: Tensor, labels: Tensor) -> Tensor:
         """Return how bad predictions are, from 0. An attack keeps the worst that it finds."""

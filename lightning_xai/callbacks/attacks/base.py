@@ -51,20 +51,23 @@ class _Probed:
 
 
 class AttackCallback(Prober):
-    """The base of the callbacks that attack every sample. The arguments are those of `FGSM`.
+    """The base of the callbacks that attack every sample, or a subset. The arguments are those of `FGSM`.
 
     Attributes:
         method: Its name in captions.
         norm: In which its budgets are measured.
+        caveat: What its figure does not show.
     """
 
     method: str
     norm: Norm = "inf"
+    caveat = "Stronger attacks exist."
 
     def __init__(
         self,
         epsilons: float | Sequence[float] | None = None,
         *,
+        subset: int | None = None,
         by: SliceBy | None = None,
         examples: int = 4,
         audit_queries: int | None = 100,
@@ -74,7 +77,8 @@ class AttackCallback(Prober):
     ) -> None:
         super().__init__("probes", every_n_epochs, name)
         check_count("examples", examples, 0)
-        self._given = epsilons
+        check_count("subset", 1 if subset is None else subset)
+        self._given, self.subset = epsilons, subset
         self.epsilons = self._budgets(PixelSpace.of(None, None))
         self.examples, self.audit_queries, self.batch_size = examples, audit_queries, batch_size
         self.uses_probes = audit_queries is not None
@@ -96,7 +100,9 @@ class AttackCallback(Prober):
     def scalar_names(self, trainer: Trainer) -> list[str]:
         keys = [*map(_key, self.epsilons), *shared_slicer(trainer, self._slicer).key_patterns()]
         names = headlines(trainer)
-        overall = [form.format(name) for name in names for form in ("{}", "{}_drop", "worst_{}")]
+        overall = [
+            form.format(name) for name in names for form in ("{}", "{}_low", "{}_high", "{}_drop", "worst_{}")
+        ]
         return [*overall, "worst_gap", *AUDIT_SCALARS, *(f"{key}/{name}" for key in keys for name in names)]
 
     def attack(self, batch: Batch, current: Pass, **shared: Any) -> Attack:
@@ -162,7 +168,7 @@ class AttackCallback(Prober):
         curve = {e: one.overall() for e, one in ({0.0: clean} | attacked).items()}
         report.scalars |= {f"{_key(e)}/{name}": curve[e][0] for e in self.epsilons}
         report.scalars |= {
-            name: curve[largest][0],
+            **dict(zip((name, f"{name}_low", f"{name}_high"), curve[largest], strict=True)),
             f"{name}_drop": metric.sign * (clean.overall()[0] - curve[largest][0]),
         }
         if (
@@ -181,9 +187,11 @@ class AttackCallback(Prober):
         )
         value = metric.text(report.scalars[name])
         outcome = f"{value} stay right" if current.classifies else f"{metric.title} is {value}"
-        report.findings[name] = f"Under {self.method} at {_title(largest)}, {outcome}."
+        low, high = (metric.text(report.scalars[f"{name}_{end}"]) for end in ("low", "high"))
+        among = f" ({low} to {high}, from a subset of {len(clean):,})" * (self.subset is not None)
+        report.findings[name] = f"Under {self.method} at {_title(largest)}, {outcome}{among}."
         report.tables["by_epsilon"] = Table(
-            f"{caption} {self.method}. Stronger attacks exist.", pa.Table.from_pylist(lines)
+            f"{caption} {self.method}. {self.caveat}", pa.Table.from_pylist(lines)
         )
         report.figures["curve"] = Curves(
             f"{metric.heading} under {self.method}, epoch {current.epoch}",

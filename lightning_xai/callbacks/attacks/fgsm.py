@@ -17,6 +17,8 @@ class FGSM(AttackCallback):
     Args:
         epsilons: L-infinity budgets in pixel units, given the Recorder's `normalize` and `bounds`. By default
             1, 2, 4 and 8 of 255 parts of `bounds`.
+        subset: Attack only so many samples: the same ones in every pass, drawn by the Recorder's seed. All
+            figures, intervals and slices are then about these.
         by: Slices, as in `SliceMetrics`. By default that callback's, or else the classes.
         examples: How many adversarial inputs to store exactly, per epsilon.
         audit_queries: As in `functional.fgsm`. None switches the audit and the probes' smallest epsilons off.

@@ -21,6 +21,7 @@ class PGD(AttackCallback):
         norm: `"inf"` or `"l2"`.
         random_start: As in `functional.pgd`, from the Recorder's seed.
         restarts: As in `functional.pgd`.
+        subset: As in `FGSM`.
         by: As in `FGSM`.
         examples: As in `FGSM`.
         audit_queries: As in `FGSM`.
@@ -40,6 +41,7 @@ class PGD(AttackCallback):
         norm: Norm = "inf",
         random_start: bool = True,
         restarts: int = 1,
+        subset: int | None = None,
         by: SliceBy | None = None,
         examples: int = 4,
         audit_queries: int | None = 100,
@@ -49,6 +51,7 @@ class PGD(AttackCallback):
     ) -> None:
         super().__init__(
             epsilons,
+            subset=subset,
             by=by,
             examples=examples,
             audit_queries=audit_queries,

@@ -1,6 +1,6 @@
 // The Overview: verdicts, findings and curves, each leading to its evidence.
 const isAlarm = (name) => name.includes("/alarm/");
-const ATTACKS = ["FGSM", "PGD"];
+const ATTACKS = ["FGSM", "PGD", "StrongAttack"];
 const explainers = (summary, stage) =>
   Object.keys(summary.callbacks).filter((name) => ["probes", "rules"].some((table) => `${name}/${stage}/${table}` in summary.tables));
 

@@ -1,13 +1,12 @@
 """Whether a gradient attack can be believed (Athalye, Carlini and Wagner, 2018)."""
 
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_xai.functional.attacks.base import AttackedBatch, Audit, Norm
+from lightning_xai.functional.attacks.base import AttackedBatch, Audit, Auditor, Norm
 from lightning_xai.functional.explanation import Classes
 from lightning_xai.model.pixels import Bounds, Normalize, PixelSpace
 from lightning_xai.model.predictor import Model
@@ -63,7 +62,7 @@ def _search(batch: AttackedBatch, rows: Tensor, epsilon: float, queries: int, se
     return torch.cat(broken)
 
 
-def auditor(queries: int | None, seed: int) -> Callable[[AttackedBatch, Tensor, float], Audit] | None:
+def auditor(queries: int | None, seed: int) -> Auditor | None:
     """Return the audit that `audit_queries` asks for."""
     if queries is None:
         return None

@@ -1,4 +1,4 @@
-"""What FGSM and PGD share: the budget, the step, and the rule by which a sample counts as robust."""
+"""What the attacks share: the budget, the step, and the rule by which a sample counts as robust."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,18 +7,22 @@ from functools import partial
 from typing import Any, Literal
 
 import numpy as np
+import pyarrow as pa
 import torch
 from torch import Tensor
 
 from lightning_xai.functional.explanation import Classes
-from lightning_xai.model.batching import choose_batch_size, in_batches
+from lightning_xai.model.batching import choose_batch_size, in_batches, logits_in_batches
 from lightning_xai.model.devices import constant, fetch
 from lightning_xai.model.gradients import input_gradient
 from lightning_xai.model.inputs import Layout, widen
 from lightning_xai.model.pixels import PixelSpace
 from lightning_xai.model.speedups.tuning import tuned
-from lightning_xai.records.columns import to_numpy
+from lightning_xai.records.columns import id_keys, scramble, to_numpy
+from lightning_xai.records.names import check_count
+from lightning_xai.records.results.base import Results
 from lightning_xai.records.results.tasks import results_from
+from lightning_xai.stats.intervals import rate
 from lightning_xai.tasks.base import TaskModel
 
 Norm = Literal["inf", "l2"]
@@ -38,12 +42,16 @@ class Audit:
     broken: Tensor
 
 
+Auditor = Callable[["AttackedBatch", Tensor, float], Audit]
+
+
 @dataclass(frozen=True)
 class Attack:
     """What an attack did to each sample.
 
     Attributes:
         epsilons: The budgets, in the order given.
+        rows: (N,): which of the inputs were attacked: all, or a `subset`.
         correct: (epsilons, N): right before the attack and after it. A sample without a gradient was not
             attacked, so it is not shown to be robust and is False at every epsilon above 0.
         predictions: (epsilons, N): the predictions on the adversarial inputs.
@@ -56,13 +64,14 @@ class Attack:
     """
 
     epsilons: tuple[float, ...]
+    rows: np.ndarray
     correct: Tensor
     predictions: Tensor
     clean_correct: Tensor
     no_gradient: Tensor
     audit: Audit | None
     columns: list[dict[str, Any]] = field(repr=False)
-    _metrics: Callable[[], dict[str, Tensor]] = field(repr=False)
+    _results: Callable[[], list[Results]] = field(repr=False)
     _adversarial: Callable[[slice | Sequence[int]], Tensor] = field(repr=False)
 
     @property
@@ -73,7 +82,19 @@ class Attack:
     @property
     def metrics(self) -> dict[str, Tensor]:
         """The task's figures at each epsilon, by name."""
-        return self._metrics()
+        if not self.columns:
+            return {"accuracy": self.accuracy}
+        results = self._results()
+        names = [metric.name for metric in results[0].metrics]
+        return {name: torch.tensor([one.of_all[name][-1] for one in results]) for name in names}
+
+    @property
+    def interval(self) -> Tensor:
+        """(epsilons, 2): the 95% interval of the accuracy, or of another task's first figure."""
+        found = [one.overall() for one in self._results()] or [
+            rate(one, None) for one in to_numpy(self.correct)
+        ]
+        return torch.tensor(found, dtype=torch.float64)[:, 1:]
 
     def adversarial(self, rows: slice | Sequence[int] = slice(None)) -> Tensor:
         """Return the inputs that the model was asked about, (epsilons, rows, ...), in at least float32."""
@@ -107,6 +128,7 @@ class AttackedBatch:
     Attributes:
         inputs: The clean inputs, in at least float32.
         labels: Their classes.
+        budgets: The epsilons.
         span: The range of a pixel, or 1 if it has no bounds.
         clean: The predictions on them.
         direction: The step of length 1 that raises the loss most, in pixel units.
@@ -123,15 +145,21 @@ class AttackedBatch:
         space: PixelSpace,
         norm: Norm,
         batch_size: int | None,
+        subset: int | None = None,
+        seed: int = 0,
     ) -> None:
         model, batch = model.accept(inputs)
-        model = model.for_floats(batch)
+        self._given, self._rows = model.task.labels(labels, len(batch), "labels"), np.arange(len(batch))
+        if subset is not None:
+            check_count("subset", subset)
+            self._rows = np.sort(np.argsort(scramble(id_keys(pa.array(self._rows)), seed))[:subset])
+            batch, self._given, model = batch[self._rows], self._given[self._rows], model.rows(self._rows)
+        self._model = model = model.for_floats(batch)
         self._layout = model.layout or Layout()
         coarse = (weight := model.weight) is not None and weight.element_size() <= 2 and any(budgets)
         largest = batch.abs().max() if coarse else None
         self._unchecked: tuple[Any, ...] = batch.new_empty(0), space.extremes(batch), largest
-        self.inputs, self._budgets, self._space, self._norm = widen(batch), budgets, space, norm
-        self._given, self._model = model.task.labels(labels, len(batch), "labels"), model
+        self.inputs, self.budgets, self._space, self._norm = widen(batch), budgets, space, norm
         self.labels = self._given.to(batch.device)
         if batch.is_cpu:
             self.read(None)
@@ -151,7 +179,7 @@ class AttackedBatch:
         values, extremes, largest = fetch(values, *ends)
         self._space.check(like, "An attack", extremes)
         if largest is not None and (weight := self._model.weight) is not None:
-            _check_resolution(weight.dtype, float(largest), self._budgets, self._space)
+            _check_resolution(weight.dtype, float(largest), self.budgets, self._space)
         return values
 
     def _clean_loss(self, rows: Tensor, logits: Tensor) -> Tensor:
@@ -159,23 +187,38 @@ class AttackedBatch:
         self.task.check_labels(self.task.fitted(self._given, logits), logits)
         return self.task.attack_loss(logits, self.task.fitted(self.labels[rows], logits))
 
-    def _loss(self, rows: Tensor, logits: Tensor) -> Tensor:
+    def rivals(self, most: int) -> tuple[Tensor, Tensor]:
+        """Return the nearest wrong classes of each sample of a classifier, and their leads."""
+        logits = logits_in_batches(self._model, self.inputs, self._size)
+        rivals = self.task.rivals(logits, self.labels, most)
+        return rivals, torch.stack([self.task.rival_lead(logits, self.labels, one) for one in rivals.T], 1)
+
+    def _loss(self, rows: Tensor, logits: Tensor, rivals: Tensor | None = None) -> Tensor:
+        if rivals is not None:
+            return self.task.rival_lead(logits, self.labels[rows], rivals[rows])
         return self.task.attack_loss(logits, self.labels[rows], self.clean[rows])
 
-    def ask(self, rows: Tensor, inputs: Callable[[slice], Tensor]) -> list[Tensor]:
+    def ask(
+        self, rows: Tensor, inputs: Callable[[slice], Tensor], rivals: Tensor | None = None
+    ) -> list[Tensor]:
         """Return some samples' predictions and losses. `inputs` builds a few, by their place in `rows`."""
 
         def work(part: slice) -> tuple[Tensor, Tensor]:
             logits = self._model.rows(rows[part])(inputs(part).clone())
-            return self.task.predict(logits), self._loss(rows[part], logits)
+            return self.task.predict(logits), self._loss(rows[part], logits, rivals)
 
         return [torch.cat(pieces) for pieces in zip(*in_batches(work, len(rows), self._size), strict=True)]
 
-    def ascent(self, rows: Tensor, inputs: Tensor) -> list[Tensor]:
-        """Return the predictions, directions, losses and slopes at changed inputs of some samples."""
+    def ascent(self, rows: Tensor, inputs: Tensor, rivals: Tensor | None = None) -> list[Tensor]:
+        """Return the predictions, directions, losses and slopes at changed inputs of some samples.
+
+        With a rival for each sample of the batch, the loss is that one's lead.
+        """
 
         def work(part: slice) -> tuple[Tensor, ...]:
-            loss = partial(self._clean_loss if inputs is self.inputs else self._loss, rows[part])
+            loss = partial(
+                self._clean_loss if inputs is self.inputs else partial(self._loss, rivals=rivals), rows[part]
+            )
             logits, gradient = input_gradient(self._model.rows(rows[part]), inputs[part], loss)
             usable = ~per_sample(gradient.flatten(1).sum(1).isnan(), gradient)
             gradient = (gradient / self._space.statistics(gradient)[1]).nan_to_num_() * usable
@@ -201,16 +244,18 @@ class AttackedBatch:
     def move(
         self, rows: Tensor | slice | Sequence[int], change: Tensor, epsilon: float | None = None
     ) -> Tensor:
-        """Return some inputs plus a change in pixel units, projected to a budget and then to the bounds."""
+        """Return some inputs plus a change in pixel units, within the bounds and a budget."""
         if epsilon is not None and self._norm == "inf":
             change = change.clamp(-epsilon, epsilon)
-        elif epsilon is not None:
-            change = change * (epsilon / _length(change)).clamp(max=1)
         inputs, space = self.inputs[rows], self._space
         mean, std = space.statistics(inputs)
         # An input that rounding left just outside the bounds stays where it is.
         low, high = inputs.clamp(max=(space.low - mean) / std), inputs.clamp(min=(space.high - mean) / std)
-        return torch.addcdiv(inputs, change, std).clamp_(low, high)
+        moved = torch.addcdiv(inputs, change, std).clamp_(low, high)
+        if epsilon is None or self._norm == "inf":
+            return moved
+        # The bounds come first, or the budget would be spent on changes that they then undo.
+        return inputs.lerp(moved, (epsilon / _length((moved - inputs) * std)).clamp(max=1))
 
     def change(self, rows: Tensor, inputs: Tensor) -> Tensor:
         """Return how far changed inputs are from the clean ones, in pixel units."""
@@ -224,7 +269,7 @@ class AttackedBatch:
         self,
         predictions: Tensor,
         adversarial: Callable[[slice | Sequence[int]], Tensor],
-        audit: Callable[["AttackedBatch", Tensor, float], Audit] | None,
+        audit: Auditor | None,
     ) -> Attack:
         """Return the result, from the (epsilons, N) predictions on the adversarial inputs."""
         exposed, classes = (
@@ -232,7 +277,7 @@ class AttackedBatch:
             self.task.count_classes(self._like),
         )
         lost, found = ~self.direction.flatten(1).any(1) & exposed, None
-        attacked = constant(self._budgets, torch.float32, lost.device)[:, None].gt(0)
+        attacked = constant(self.budgets, torch.float32, lost.device)[:, None].gt(0)
         columns = [
             self.task.judge(one, self.labels, classes)
             for one in (self.clean, *predictions)
@@ -246,21 +291,26 @@ class AttackedBatch:
         correct = (predictions == self.labels if flags is None else flags[1:]) & right & ~(attacked & lost)
         if audit is not None and self.task.smooth:
             held = exposed & ~lost & attacked.any() if results else (correct & attacked).any(0)
-            found = audit(self, held, max(self._budgets))
+            found = audit(self, held, max(self.budgets))
             correct &= ~(found.misleading & attacked)
         self.read(None)
         del self._model  # the result keeps this object, and must not keep the model or its folded weights
 
-        def metrics() -> dict[str, Tensor]:
-            if not results:
-                return {"accuracy": correct.cpu().double().mean(1)}
-            names = [metric.name for metric in results[0].metrics]
-            return {name: torch.tensor([one.of_all[name][-1] for one in results[1:]]) for name in names}
-
         def as_given(rows: slice | Sequence[int]) -> Tensor:
             return torch.stack([self._layout.original(one) for one in adversarial(rows)])
 
-        return Attack(self._budgets, correct, predictions, right, lost, found, columns[1:], metrics, as_given)
+        return Attack(
+            self.budgets,
+            self._rows,
+            correct,
+            predictions,
+            right,
+            lost,
+            found,
+            columns[1:],
+            lambda: results[1:],
+            as_given,
+        )
 
 
 def per_sample(values: Tensor, like: Tensor) -> Tensor:

@@ -24,6 +24,7 @@ def fgsm(
     *,
     bounds: Bounds | None = (0.0, 1.0),
     normalize: Normalize | None = None,
+    subset: int | None = None,
     audit_queries: int | None = None,
     seed: int = 0,
     task: TaskName = "classification",
@@ -41,9 +42,10 @@ def fgsm(
         epsilons: L-infinity budgets, in pixel units. By default 1, 2, 4 and 8 of 255 parts of `bounds`.
         bounds: The valid range of a pixel, or None.
         normalize: The (mean, std) with which pixels became `inputs`.
+        subset: Attack only so many of the samples, drawn by `seed`. The result is about its `rows`.
         audit_queries: Also check the gradient of each sample that holds, at one more forward pass. Where it
             misleads, search without it, for so many passes.
-        seed: Seeds that search.
+        seed: Seeds the subset and that search.
         task: As in `saliency`.
         batch_size: As in `saliency`.
 
@@ -58,7 +60,7 @@ def fgsm(
     space = PixelSpace.of(normalize, bounds)
     budgets, wrapped = check_epsilons(epsilons, space), task_model(model, task)
     with wrapped.observed():
-        batch = AttackedBatch(wrapped, inputs, labels, budgets, space, "inf", batch_size)
+        batch = AttackedBatch(wrapped, inputs, labels, budgets, space, "inf", batch_size, subset, seed)
         after, steps = zip(*(_best_step(batch, epsilon) for epsilon in budgets), strict=True)
         return batch.verdict(
             torch.stack(after),

@@ -1,13 +1,12 @@
 """Projected gradient descent."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from itertools import product
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from lightning_xai.functional.attacks.ascent import Worst
+from lightning_xai.functional.attacks.ascent import Worst, random_starts, worst_at_each
 from lightning_xai.functional.attacks.audit import auditor
 from lightning_xai.functional.attacks.base import Attack, AttackedBatch, Norm, check_epsilons
 from lightning_xai.functional.explanation import Classes
@@ -40,6 +39,7 @@ def pgd(
     restarts: int = 1,
     bounds: Bounds | None = (0.0, 1.0),
     normalize: Normalize | None = None,
+    subset: int | None = None,
     audit_queries: int | None = None,
     seed: int = 0,
     task: TaskName = "classification",
@@ -63,12 +63,14 @@ def pgd(
         restarts: How many random starts to try.
         bounds: As in `fgsm`.
         normalize: As in `fgsm`.
+        subset: As in `fgsm`.
         audit_queries: As in `fgsm`.
         seed: Draws the starts. All samples share them, so neither batch size nor order matters.
         task: As in `saliency`.
         batch_size: As in `saliency`.
 
     Example:
+        >>> import torch
         >>> bright = torch.full((1, 1, 2, 2), 0.6)
         >>> pgd(lambda x: x.sum((1, 2, 3)) - 2, bright, [1], [0.15, 0.25], norm="l2").correct.tolist()
         [[True], [False]]
@@ -77,38 +79,18 @@ def pgd(
     space = PixelSpace.of(normalize, bounds)
     budgets, wrapped = check_epsilons(epsilons, space, norm), task_model(model, task)
     with wrapped.observed():
-        batch = AttackedBatch(wrapped, inputs, labels, budgets, space, norm, batch_size)
+        batch = AttackedBatch(wrapped, inputs, labels, budgets, space, norm, batch_size, subset, seed)
         like = batch.inputs[0]
         starts = (
-            _starts(like.shape, like.dtype, like.device, norm, restarts, seed) if random_start else [0 * like]
+            random_starts(like.shape, like.dtype, like.device, norm, restarts, seed)
+            if random_start
+            else [0 * like]
         )
-        worst, found = Worst(batch), {}
-        for epsilon in sorted(set(budgets)):
-            for way in batch.task.ways if epsilon else ():
+
+        def search(worst: Worst, epsilon: float) -> None:
+            for way, start in product(batch.task.ways, starts):
                 for rows in worst.standing():
-                    worst.judge(rows, batch.one_step(rows, way * epsilon))
-                for rows, start in ((rows, start) for start in starts for rows in worst.standing()):
                     changed = batch.move(rows, (epsilon * start).expand(len(rows), *start.shape), epsilon)
                     worst.ascend(rows, changed, epsilon, [way * (step_size or 2.5 * epsilon / steps)] * steps)
-            found[epsilon] = worst.inputs.clone(), worst.predicted.clone()
-        return batch.verdict(
-            torch.stack([found[epsilon][1] for epsilon in budgets]),
-            lambda rows: torch.stack([found[epsilon][0][rows] for epsilon in budgets]),
-            auditor(audit_queries, seed),
-        )
 
-
-@lru_cache(maxsize=1)
-def _starts(
-    shape: torch.Size, dtype: torch.dtype, device: torch.device, norm: Norm, count: int, seed: int
-) -> list[Tensor]:
-    """Return changes within a budget of 1, drawn on the CPU to be alike on any device."""
-    generator = torch.Generator().manual_seed(seed)
-
-    def draw() -> Tensor:
-        if norm == "inf":
-            return 2 * torch.rand(shape, generator=generator) - 1
-        noise = torch.randn(shape, generator=generator)
-        return noise / noise.norm() * torch.rand((), generator=generator)
-
-    return [draw().to(device, dtype) for _ in range(count)]
+        return worst_at_each(batch, search, auditor(audit_queries, seed))

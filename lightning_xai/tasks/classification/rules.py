@@ -67,10 +67,26 @@ class Rule:
         """Return the class of each row of what `logits` gave."""
         if logits.shape[1] == 1:
             return (logits[:, 0] > self.cuts[0]).long()
-        if not self.ordinal and self.cuts == (0.0,):
-            return logits.argmax(1)
+        return logits.argmax(1) if self._by_largest else (self._levels(logits) > 0).sum(1)
+
+    def lead(self, logits: Tensor, labels: Tensor, rivals: Tensor) -> Tensor:
+        """Return a smooth number that passes 0 where each row's class goes from its label towards a rival."""
+        if logits.shape[1] > 1 and self._by_largest:
+            return (logits.gather(1, rivals[:, None]) - logits.gather(1, labels[:, None]))[:, 0]
+        levels, down = (
+            logits - self.cuts[0] if logits.shape[1] == 1 else self._levels(logits),
+            rivals < labels,
+        )
+        return levels.gather(1, (labels - down.long())[:, None])[:, 0] * (1 - 2 * down.long())
+
+    @property
+    def _by_largest(self) -> bool:
+        return not self.ordinal and self.cuts == (0.0,)
+
+    def _levels(self, logits: Tensor) -> Tensor:
+        """Return by how much the log-odds that the class is above each level pass the cut."""
         below, above = logits.logcumsumexp(1)[:, :-1], logits.flip(1).logcumsumexp(1).flip(1)[:, 1:]
-        return (above - below > self.cuts[0]).sum(1)
+        return above - below - self.cuts[0]
 
 
 def _between_levels(levels: Tensor) -> Tensor:

@@ -124,6 +124,13 @@ class Classification(Task):
         others = logits.scatter(1, labels[:, None], -torch.inf)
         return others.logsumexp(1) - logits.gather(1, labels[:, None])[:, 0]
 
+    def rivals(self, outputs: Tensor, labels: Tensor, most: int) -> Tensor:
+        logits = _per_class(outputs).nan_to_num()
+        return logits.scatter(1, labels[:, None], -torch.inf).topk(min(most, logits.shape[1] - 1)).indices
+
+    def rival_lead(self, outputs: Tensor, labels: Tensor, rivals: Tensor) -> Tensor:
+        return self.rule.lead(outputs, labels, rivals)
+
 
 def count_classes(logits: Tensor) -> int:
     """Return how many classes the logits choose from."""

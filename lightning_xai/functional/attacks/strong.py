@@ -1,0 +1,121 @@
+"""An attack with nothing to tune, which spends its steps on the samples that are about to break."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_xai.functional.attacks.ascent import Worst, random_starts, worst_at_each
+from lightning_xai.functional.attacks.audit import auditor
+from lightning_xai.functional.attacks.base import Attack, AttackedBatch, Norm, check_epsilons
+from lightning_xai.functional.explanation import Classes
+from lightning_xai.model.pixels import Bounds, Normalize, PixelSpace
+from lightning_xai.model.predictor import Model
+from lightning_xai.records.names import check_choice
+from lightning_xai.tasks.base import TaskName
+from lightning_xai.tasks.wrapping import task_model
+
+_RIVALS, _MOMENTUM = 9, 0.25
+_PLAIN_STEPS, _GRADED_STEPS, _TRIAL_STEPS = 10, 50, 3
+# Each round's steps, and the share of the way to a rival that an earlier round must have gone.
+_ROUNDS = ((15, 0.7), (60, 0.93))
+
+
+def strong_attack(
+    model: Model,
+    inputs: Tensor | np.ndarray,
+    labels: Classes,
+    epsilons: float | Sequence[float] | None = None,
+    *,
+    norm: Norm = "inf",
+    bounds: Bounds | None = (0.0, 1.0),
+    normalize: Normalize | None = None,
+    subset: int | None = None,
+    audit_queries: int | None = 100,
+    seed: int = 0,
+    task: TaskName = "classification",
+    batch_size: int | None = None,
+) -> Attack:
+    """Find about the robust accuracy that AutoAttack does (Croce and Hein, 2020), in far fewer steps.
+
+    After FGSM's step and a short climb of its loss, each sample that holds is pushed towards each of its nine
+    nearest wrong classes in turn. Where that comes close, it is tried again for longer, from random starts.
+    Each climb has momentum, and steps that fall from 2 x epsilon by a cosine. Other tasks have no such
+    classes, and get a longer climb of their loss.
+
+    Args:
+        model: As in `fgsm`.
+        inputs: As in `fgsm`.
+        labels: As in `fgsm`.
+        epsilons: As in `pgd`.
+        norm: As in `pgd`.
+        bounds: As in `fgsm`.
+        normalize: As in `fgsm`.
+        subset: As in `fgsm`.
+        audit_queries: As in `fgsm`, but on by default: a sample whose gradient misleads is not robust.
+        seed: As in `pgd`.
+        task: As in `saliency`.
+        batch_size: As in `saliency`.
+
+    Example:
+        >>> bright = torch.full((1, 1, 2, 2), 0.6)
+        >>> strong_attack(lambda x: x.sum((1, 2, 3)) - 2, bright, [1], [0.05, 0.2]).accuracy.tolist()
+        [1.0, 0.0]
+    """
+    check_choice("norm", norm, ("inf", "l2"))
+    space = PixelSpace.of(normalize, bounds)
+    budgets, wrapped = check_epsilons(epsilons, space, norm), task_model(model, task)
+    with wrapped.observed():
+        batch = AttackedBatch(wrapped, inputs, labels, budgets, space, norm, batch_size, subset, seed)
+        return worst_at_each(batch, _Search(batch, norm, seed), auditor(audit_queries, seed))
+
+
+class _Search:
+    """The attack at one budget. Each sample's course depends on that sample alone."""
+
+    def __init__(self, batch: AttackedBatch, norm: Norm, seed: int) -> None:
+        self._batch, like = batch, batch.inputs[0]
+        self._starts = random_starts(like.shape, like.dtype, like.device, norm, len(_ROUNDS) + 1, seed)
+
+    def __call__(self, worst: Worst, epsilon: float) -> None:
+        batch = self._batch
+        for way in batch.task.ways:
+            self._climb(worst, epsilon, _PLAIN_STEPS, self._starts[0], way=way)
+            if batch.task.graded:
+                self._climb(worst, epsilon, _GRADED_STEPS, self._starts[1], way=way)
+        if batch.task.graded:
+            return
+        rivals, leads = batch.rivals(_RIVALS)
+        reached = torch.stack(
+            [self._climb(worst, epsilon, _TRIAL_STEPS, 0 * self._starts[0], one) for one in rivals.T], 1
+        )
+        for (steps, least), start in zip(_ROUNDS, self._starts[1:], strict=True):
+            # A sample's closest rival is always worth the first round, in case the trial was stuck.
+            progress, order = (
+                (1 - reached / leads).nan_to_num(0, 0, 0).sort(dim=1, descending=True, stable=True)
+            )
+            hopeful = progress >= least
+            hopeful[:, 0] |= steps == _ROUNDS[0][0]
+            for places, among in zip(order.T, hopeful.T, strict=True):
+                found = self._climb(worst, epsilon, steps, start, rivals[batch.everyone, places], among)
+                reached[batch.everyone, places] = reached[batch.everyone, places].maximum(found)
+
+    def _climb(
+        self,
+        worst: Worst,
+        epsilon: float,
+        steps: int,
+        start: Tensor,
+        rivals: Tensor | None = None,
+        among: Tensor | bool = True,
+        way: int = 1,
+    ) -> Tensor:
+        """Climb from a start within a budget of 1. Return the highest loss of each sample of the batch."""
+        batch, highest = self._batch, torch.full_like(self._batch.loss, -torch.inf)
+        sizes = [way * epsilon * (1 + math.cos(math.pi * step / steps)) for step in range(steps)]
+        for rows in worst.standing(among):
+            changed = batch.move(rows, (epsilon * start).expand(len(rows), *start.shape), epsilon)
+            highest = highest.maximum(worst.ascend(rows, changed, epsilon, sizes, _MOMENTUM, rivals))
+        return highest
