@@ -22,11 +22,14 @@ GROUPS = {
     "occlusion_elsewhere": "maps",
     "fgsm": "attacks",
     "pgd": "attacks",
+    "strong_attack": "robust",
     "three_together": "attacks",
     "lime_images": "surrogates",
     "lime_rows_and_texts": "surrogates",
-    "anchors_rows": "surrogates",
-    "anchors_queries": "surrogates",
+    "anchors_rows": "rules",
+    "anchors_queries": "rules",
+    "shap_rows_and_texts": "shapley",
+    "shap_images": "shapley",
     "finder": "records",
     "fixed_cost": "records",
     "defaults": "records",
@@ -37,7 +40,7 @@ GROUPS = {
     "all_targets": "tasks",
     "growth_of_masks": "tasks",
 }
-NEED_DATA = ("lime_rows_and_texts", "anchors_rows", "anchors_queries")
+NEED_DATA = ("lime_rows_and_texts", "shap_rows_and_texts", "anchors_rows", "anchors_queries")
 
 
 def run(group, data):

@@ -1,4 +1,4 @@
-"""Train a network on a table, and follow its LIME weights and its anchors, in the table's own units.
+"""Train a network on a table, and follow its LIME weights, SHAP values and anchors, in the table's own units.
 
 python examples/table.py                     # scikit-learn's breast cancer data
 python examples/table.py --adult adult.data  # UCI Adult (Becker and Kohavi, CC BY 4.0)
@@ -75,7 +75,12 @@ if __name__ == "__main__":
         max_epochs=4,
         devices=1,
         logger=TensorBoardLogger(arguments.log_dir, "", default_hp_metric=False),
-        callbacks=[xai.Recorder(class_names=class_names, masker=masker, probes=8), xai.LIME(), xai.Anchors()],
+        callbacks=[
+            xai.Recorder(class_names=class_names, masker=masker, probes=16),
+            xai.LIME(),
+            xai.SHAP(target=1),
+            xai.Anchors(),
+        ],
     )
     trainer.fit(
         TableClassifier(rows.shape[1]), DataLoader(training, 64, shuffle=True), DataLoader(validation, 512)
@@ -85,5 +90,5 @@ if __name__ == "__main__":
     weights = {row["id"]: row["strongest"] for row in last.table("lime/val/probes").to_pylist()}
     for row in last.table("anchors/val/rules").to_pylist():
         print(f"\nRow {row['id']} is {row['label']}\n  LIME: {weights[row['id']]}\n  {row['rule']}")
-        print(f"  precision {row['precision']:.1%}, coverage {row['coverage']:.1%}")
+        print(f"  precision {row['precision']:.1%} on {row['samples']} rows, coverage {row['coverage']:.1%}")
     print(f"\nTo see more:  tensorboard --logdir {arguments.log_dir}")

@@ -1,6 +1,7 @@
 from . import functional as functional
 from .callbacks.attacks.fgsm import FGSM as FGSM
 from .callbacks.attacks.pgd import PGD as PGD
+from .callbacks.attacks.strong_attack import StrongAttack as StrongAttack
 from .callbacks.defaults import Findings as Findings
 from .callbacks.defaults import default_callbacks as default_callbacks
 from .callbacks.discovery.shortcut_scan import ShortcutScan as ShortcutScan
@@ -14,6 +15,7 @@ from .callbacks.explainers.lime import LIME as LIME
 from .callbacks.explainers.map_quality import MapQuality as MapQuality
 from .callbacks.explainers.occlusion import Occlusion as Occlusion
 from .callbacks.explainers.saliency import Saliency as Saliency
+from .callbacks.explainers.shap import SHAP as SHAP
 from .callbacks.explainers.smooth_grad import SmoothGrad as SmoothGrad
 from .callbacks.gate.gate import Gate as Gate
 from .callbacks.gate.verdicts import GateFailed as GateFailed

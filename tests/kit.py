@@ -117,6 +117,8 @@ _ARGUMENTS = {
     "PGD": {"steps": 2, "epsilons": [0.01]},
     "Interventions": {"conditions": {"noise": xai.Noise(0.2), "dark": xai.Brightness(0.5)}},
     "LIME": {"masker": xai.ImageMasker("grid", 0, count=4)},
+    "SHAP": {"masker": xai.ImageMasker("grid", 0, count=4)},
+    "StrongAttack": {"epsilons": [0.1]},
     "Anchors": {"masker": xai.ImageMasker("grid", 0, count=4)},
 }
 

@@ -72,7 +72,8 @@ class Recorder(HookHost):
         normalize: The (mean, std) with which pixels became the inputs.
         bounds: The valid range of a pixel, or None.
         regions: By name: a box (top, left, height, width), a mask, or a key or function of the batch.
-        masker: Names the parts of a sample for LIME, Anchors and, on texts and rows, Occlusion and Saliency.
+        masker: Names the parts of a sample for LIME, SHAP, Anchors and, on texts and rows, Occlusion and
+            Saliency.
         probes: How many samples the explainers follow (seeded, stratified by label), or their ids.
         seed: Picks the probes and the galleries, and seeds random conditions.
         previews: Of how many more errors per pass to store a small picture or the text, for the dashboard.

@@ -5,6 +5,7 @@ from lightning_xai.functional.attacks.audit import smallest_epsilon
 from lightning_xai.functional.attacks.base import Attack, Audit
 from lightning_xai.functional.attacks.fgsm import fgsm
 from lightning_xai.functional.attacks.pgd import pgd
+from lightning_xai.functional.attacks.strong import strong_attack
 from lightning_xai.functional.discovery.find_slices import FoundSlice, find_slices
 from lightning_xai.functional.discovery.shortcut_scan import Cue, shortcut_scan
 from lightning_xai.functional.drift import Drift, drift, region_share
@@ -20,6 +21,7 @@ from lightning_xai.functional.map_quality import Quality, map_quality
 from lightning_xai.functional.perturbation.interventions import Effect, interventions
 from lightning_xai.functional.perturbation.lime import LimeExplanation, lime
 from lightning_xai.functional.perturbation.occlusion import OcclusionExplanation, occlusion
+from lightning_xai.functional.perturbation.shap import ShapExplanation, shap
 from lightning_xai.functional.predictions import predictions
 from lightning_xai.functional.slices.calibration import calibration
 from lightning_xai.functional.slices.metrics import slice_metrics, worst_slice
@@ -46,6 +48,7 @@ __all__ = [
     "PartsExplanation",
     "Predictions",
     "Quality",
+    "ShapExplanation",
     "anchors",
     "calibration",
     "drift",
@@ -64,10 +67,12 @@ __all__ = [
     "predictions",
     "region_share",
     "saliency",
+    "shap",
     "shortcut_scan",
     "slice_metrics",
     "smallest_epsilon",
     "smooth_grad",
+    "strong_attack",
     "suspect_labels",
     "worst_slice",
 ]

@@ -64,6 +64,22 @@ class Scatter:
 
 
 @dataclass(frozen=True)
+class Swarm:
+    """A beeswarm: a row of points per feature, and a point per sample.
+
+    Attributes:
+        title: Says whose values they are.
+        features: The rows' names, from the top.
+        points: For each row, each point's value, its offset between -1 and 1, and its feature's level between
+            0 and 1 or NaN.
+    """
+
+    title: str
+    features: Sequence[str]
+    points: Sequence[Sequence[Sequence[float]]]
+
+
+@dataclass(frozen=True)
 class Matrix:
     """Cells shaded by a share between 0 and 1, each with a text."""
 
@@ -124,7 +140,7 @@ class Deck:
     cards: Sequence[Card]
 
 
-Figure = Sheet | Curves | Scatter | Matrix | Deck
+Figure = Sheet | Curves | Scatter | Swarm | Matrix | Deck
 
 
 @dataclass
@@ -147,7 +163,7 @@ class Report:
     tables: dict[str, Table] = field(default_factory=dict, repr=False)
     figures: dict[str, Figure] = field(default_factory=dict, repr=False)
     arrays: dict[str, np.ndarray] = field(default_factory=dict, repr=False)
-    evidence: dict[str, Sheet | Curves | Scatter | Card] = field(default_factory=dict, repr=False)
+    evidence: dict[str, Sheet | Curves | Scatter | Swarm | Card] = field(default_factory=dict, repr=False)
     columns: dict[str, pa.Array] = field(default_factory=dict, repr=False)
     ledgers: dict[str, pa.Table] = field(default_factory=dict, repr=False)
 

@@ -5,15 +5,17 @@ from typing import Any
 
 import numpy as np
 from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
 from matplotlib.text import Text
 from PIL import Image
 
-from lightning_xai.records.report import Curves, Matrix, Scatter
+from lightning_xai.records.report import Curves, Matrix, Scatter, Swarm
 from lightning_xai.render.fonts import drawable
 
 _LONGEST_NAME = 22
+_LOW_TO_HIGH = ("#2f7de1", "#b45cb8", "#f57c00")
 
 
 def _set(texts: Iterable[Text], size: float) -> None:
@@ -66,6 +68,30 @@ def draw_scatter(plot: Scatter) -> Image.Image:
     axes.tick_params(labelsize=13)
     axes.grid(alpha=0.3)
     _set([axes.set_xlabel(plot.x_label), axes.set_ylabel(plot.y_label)], 14)
+    return _image(figure)
+
+
+def draw_swarm(plot: Swarm) -> Image.Image:
+    """Draw a row of points per feature, coloured by how high the feature is."""
+    names = [_short(name) for name in plot.features]
+    left, height = (0.3 + 0.1 * max(map(len, names), default=0)) / 7, 1.3 + 0.38 * max(len(names), 4)
+    figure, axes = _axes(plot.title, (left, 0.7 / height, 0.87 - left, 1 - 1.2 / height), height)
+    colours = LinearSegmentedColormap.from_list("", _LOW_TO_HIGH).with_extremes(bad="grey")
+    points = np.array(
+        [(x, row + 0.4 * y, level) for row, own in enumerate(plot.points) for x, y, level in own]
+    ).reshape(-1, 3)
+    dots = axes.scatter(
+        *points.T[:2], 18, points[:, 2], cmap=colours, vmin=0, vmax=1, plotnonfinite=True, linewidths=0
+    )
+    axes.axvline(0, color="black", linewidth=1)
+    axes.set_yticks(range(len(names)), names)
+    axes.set_ylim(len(names) - 0.4, -0.6)
+    axes.grid(alpha=0.3, axis="y")
+    _set([*axes.get_yticklabels(), axes.set_xlabel("SHAP value: what it adds to the score")], 12)
+    if np.isfinite(points[:, 2]).any():
+        key = figure.colorbar(dots, figure.add_axes((0.89, 0.7 / height, 0.015, 1 - 1.2 / height)))
+        key.set_ticks([0, 1], labels=["low", "high"])
+        key.set_label("the feature's value", labelpad=-12)
     return _image(figure)
 
 

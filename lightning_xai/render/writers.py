@@ -11,10 +11,10 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 
 from lightning_xai.records.files import write_file
 from lightning_xai.records.names import file_name
-from lightning_xai.records.report import Curves, Deck, Figure, Report, Scatter, Sheet, Table, Thumbnail
+from lightning_xai.records.report import Curves, Deck, Figure, Report, Scatter, Sheet, Swarm, Table, Thumbnail
 from lightning_xai.render.cards import draw_deck
 from lightning_xai.render.markdown import to_markdown
-from lightning_xai.render.plots import draw_curves, draw_matrix, draw_scatter
+from lightning_xai.render.plots import draw_curves, draw_matrix, draw_scatter, draw_swarm
 from lightning_xai.render.sheets import draw_sheet
 
 
@@ -24,6 +24,8 @@ def draw(figure: Figure) -> Image.Image:
         return draw_sheet(figure)
     if isinstance(figure, Deck):
         return draw_deck(figure)
+    if isinstance(figure, Swarm):
+        return draw_swarm(figure)
     if isinstance(figure, Scatter):
         return draw_scatter(figure)
     return draw_curves(figure) if isinstance(figure, Curves) else draw_matrix(figure)

@@ -23,6 +23,7 @@ from lightning_xai.callbacks.explainers.history import (
     mean_of_defined,
     most_moved,
 )
+from lightning_xai.callbacks.explainers.regions import region_report
 from lightning_xai.callbacks.galleries import answer
 from lightning_xai.callbacks.probing import (
     SHOWN_CARDS,
@@ -37,7 +38,6 @@ from lightning_xai.engine.passes import Pass
 from lightning_xai.engine.samples import Batch, Sample
 from lightning_xai.functional.drift import is_empty, region_share
 from lightning_xai.functional.explanation import Explanation, PartsExplanation
-from lightning_xai.functional.slices.partitions import by_label
 from lightning_xai.model.devices import fetch, lasting_copy
 from lightning_xai.model.inputs import map_shape
 from lightning_xai.records import ledger
@@ -99,6 +99,20 @@ class Explainer(Prober):
     def summarise(self, figures: Mapping[str, np.ndarray], regions: Sequence[str]) -> Report:
         """Report on the further figures of `explain`. `regions` are the names of the Recorder's."""
         return Report()
+
+    def across_samples(self, figures: Mapping[str, np.ndarray], probes: Frame, current: Pass) -> Report:
+        """Report on what the maps have in common."""
+        return Report()
+
+    def explained(self, current: Pass) -> str:
+        """Return in words what its maps are about."""
+        if self.target is None:
+            return current.kind.explained
+        return (
+            f"output {self.target}"
+            if current.task == "regression"
+            else f"class {current.class_name(self.target)}"
+        )
 
     def scalar_names(self, trainer: Trainer) -> list[str]:
         recorder = recorder_of(trainer)
@@ -169,6 +183,7 @@ class Explainer(Prober):
                     values=values[: len(result.parts[row]) or 1]
                     if result.values is result.weights
                     else values,
+                    features=result.parts[row].features,
                     strongest=", ".join(f"{name} ({weight:+.3f})" for name, weight in result.top(row, 5)),
                     card=result.card(row, card_title(current, probe), current.space) if shown else None,
                 )
@@ -195,8 +210,9 @@ class Explainer(Prober):
         now = Frame(current.epoch, current.state(self.name, _Maps).probes)
         figures, labels = self._figures(current, now)
         report = Report({"empty_rate": float(figures["empty"].mean())})
-        self._add_regions(report, current, figures, labels)
+        report.include(region_report(self.title(), current, figures, labels))
         report.include(self.summarise(figures, list(current.settings.reader.regions)))
+        report.include(self.across_samples(figures, now, current))
         self._add_history(report, current, now)
         report.arrays = now.arrays()  # only now, when the earlier maps are no longer in memory
         return report
@@ -262,33 +278,6 @@ class Explainer(Prober):
             report.scalars |= {name + suffix: mean for suffix in suffixes}
         return moves
 
-    def _add_regions(
-        self, report: Report, current: Pass, figures: Mapping[str, np.ndarray], labels: np.ndarray
-    ) -> None:
-        shares = {name: figures[f"region/{escape(name)}"] for name in current.settings.reader.regions}
-        if not shares:
-            return
-        report.scalars |= {
-            f"region/{escape(name)}": mean_of_defined(values) for name, values in shares.items()
-        }
-        classes = by_label(labels, current.task, current.class_names)
-        rows = [
-            {"class": title, "maps": len(members), "empty": int(figures["empty"][members].sum())}
-            | {f"in {name}": mean_of_defined(values[members]) for name, values in shares.items()}
-            for title, members in [
-                ("all", np.arange(len(labels))),
-                *zip(classes.titles, classes.members(), strict=True),
-            ]
-        ]
-        areas = ", ".join(
-            f"{name} is {np.mean([float(p.regions[name].float().mean()) for p in current.probes]):.1%}"
-            for name in shares
-        )
-        caption = f"Mean share of the {self.title()} map inside each region ({areas} of the input)."
-        within = ", ".join(f"{mean_of_defined(values):.0%} in {name}" for name, values in shares.items())
-        report.findings["regions"] = f"{self.title().partition(' at ')[0]} puts {within} ({areas})."
-        report.tables["regions"] = Table(caption, pa.Table.from_pylist(rows))
-
     def _probe_table(self, current: Pass, now: Frame, moves: Mapping[str, Mapping[str, float]]) -> Table:
         rows: list[dict[str, Any]] = []
         for key, probe in now.probes.items():
@@ -321,8 +310,7 @@ class Explainer(Prober):
         moves: Mapping[str, Mapping[str, float]],
     ) -> None:
         title = self.title()
-        whose = current.kind.explained if self.target is None else f"class {current.class_name(self.target)}"
-        whose = f"output {self.target}" if current.task == "regression" and self.target is not None else whose
+        whose = self.explained(current)
         key = "Red speaks for it, blue against." if self.signed else "Bright matters most."
         note = f"Maps {'and probability ' * current.classifies}of {whose}; → is the prediction. {key}"
         report.figures["filmstrip"] = filmstrip(

@@ -30,6 +30,7 @@ class Explained:
     figures: dict[str, float] = field(default_factory=dict)
     strongest: str | None = None
     card: Card | None = None
+    features: Sequence[str] = ()
 
 
 @dataclass(frozen=True)

@@ -58,6 +58,7 @@ function Explanations({ at }) {
             ${theirs?.probes && html`<${Probe} probe=${theirs.probes.find(({ id, label }) => id === probe.id && label === probe.label)} opacity=${opacity} run=${beside.name} />`}</div>
         </div>`)}</div>`}<//>`}
     <//>
+    <${Sheets} at=${at} callback=${method} />
     <${Panel} title="Drift"><${History} at=${at} names=${[["from the previous pass", `${prefix}drift`], ["from the pinned pass", `${prefix}drift_pinned`]]} /><//>
     ${regions.length > 0 && html`<${Panel} title="Share of the map in each region">
       <${History} at=${at} names=${regions.map((name) => [decodeURIComponent(name.split("/").at(-1)), name])} />

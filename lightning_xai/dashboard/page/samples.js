@@ -37,10 +37,26 @@ function Scatter({ plot }) {
   </svg>`;
 }
 
+function Swarm({ plot }) {
+  const [width, left, step] = [560, 150, 26];
+  const height = step * plot.features.length + 24;
+  const reach = Math.max(...plot.points.flat().map(([value]) => Math.abs(value))) || 1;
+  const across = (value) => left + ((value / reach + 1) / 2) * (width - left - 24);
+  const colour = (level) => (level == null ? "grey" : `color-mix(in oklch, #f57c00 ${100 * level}%, #2f7de1)`);
+  return html`<svg class="scatter" viewBox="0 0 ${width} ${height}" role="img" aria-label=${plot.title}>
+    <line x1=${across(0)} x2=${across(0)} y1="0" y2=${height - 24} />
+    ${plot.features.map((name, row) => html`
+      <text x=${left - 10} y=${step * (row + 0.65)} text-anchor="end"><title>${name}</title>${name.length > 22 ? `${name.slice(0, 21)}…` : name}</text>
+      ${plot.points[row].map(([value, offset, level]) => html`<circle cx=${across(value)} cy=${step * (row + 0.5 + 0.4 * offset)} r="2.4" style=${{ fill: colour(level), opacity: 0.85 }} />`)}`)}
+    ${[-1, -0.5, 0, 0.5, 1].map((share) => html`<text x=${across(share * reach)} y=${height - 6} text-anchor="middle">${+(share * reach).toPrecision(2)}</text>`)}
+  </svg>`;
+}
+
 function Sheet({ sheet }) {
+  if (sheet.points) return html`<${Panel} title=${sheet.title} note="A point per sample. Orange is a high value of the feature, blue a low one, and grey has no order."><${Swarm} plot=${sheet} /><//>`;
   if (sheet.slope != null) return html`<${Panel} title=${sheet.title} note=${sheet.y_label}>${sheet.x.length > 0 && html`<${Scatter} plot=${sheet} />`}<//>`;
   if (sheet.x) return html`<${Panel} title=${sheet.title} note=${sheet.y_label}>
-    <${Chart} unit x=${sheet.x} ticks=${sheet.x.map((value) => fixed(value, 2))} xLabel=${sheet.x_label} lines=${Object.entries(sheet.lines)} />
+    <${Chart} unit=${sheet.shares ?? true} x=${sheet.x} ticks=${sheet.x_ticks ?? sheet.x.map((value) => fixed(value, 2))} xLabel=${sheet.x_label} lines=${Object.entries(sheet.lines)} />
   <//>`;
   return html`<${Panel} title=${sheet.title} note=${sheet.note}>
     <div class="scroll"><table class="sheet">
