@@ -216,7 +216,8 @@ class _Searches:
             answers = _answers(model.task, outputs := model(inputs))
             if model.task.graded:
                 return torch.stack([answers, -(answers - self.predictions[row]).abs()], 1)
-            margins = -model.task.attack_loss(outputs, batch.target[row].expand(len(outputs)))
+            own = batch.target[row].expand(len(outputs))
+            margins = -model.task.rival_lead(outputs, own, model.task.rivals(outputs, own, 1)[:, 0])
             return torch.stack([answers.to(margins), margins], 1)
 
         model = (batch.model if test else batch.rough).rows([row])
