@@ -17,10 +17,12 @@ from lightning_xai.records.names import check_choice
 from lightning_xai.tasks.base import TaskName
 from lightning_xai.tasks.wrapping import task_model
 
-_RIVALS, _MOMENTUM = 9, 0.25
-_PLAIN_STEPS, _GRADED_STEPS, _TRIAL_STEPS = 10, 50, 3
-# Each round's steps, and the share of the way to a rival that an earlier round must have gone.
-_ROUNDS = ((15, 0.7), (60, 0.93))
+_RIVALS, _MOMENTUM = 9, 0.5
+_PLAIN_STEPS, _GRADED_STEPS = 10, 50
+# The steps of a first trial of each rival. Then each round's steps, and the share of the way to a rival that
+# an
+# earlier one must have gone. In L2 a short trial says less.
+_SCHEDULES = {"inf": (3, ((15, 0.65), (60, 0.93))), "l2": (5, ((15, 0.5), (60, 0.85)))}
 
 
 def strong_attack(
@@ -77,7 +79,8 @@ class _Search:
 
     def __init__(self, batch: AttackedBatch, norm: Norm, seed: int) -> None:
         self._batch, like = batch, batch.inputs[0]
-        self._starts = random_starts(like.shape, like.dtype, like.device, norm, len(_ROUNDS) + 1, seed)
+        self._trial, self._rounds = _SCHEDULES[norm]
+        self._starts = random_starts(like.shape, like.dtype, like.device, norm, len(self._rounds) + 1, seed)
 
     def __call__(self, worst: Worst, epsilon: float) -> None:
         batch = self._batch
@@ -89,15 +92,15 @@ class _Search:
             return
         rivals, leads = batch.rivals(_RIVALS)
         reached = torch.stack(
-            [self._climb(worst, epsilon, _TRIAL_STEPS, 0 * self._starts[0], one) for one in rivals.T], 1
+            [self._climb(worst, epsilon, self._trial, 0 * self._starts[0], one) for one in rivals.T], 1
         )
-        for (steps, least), start in zip(_ROUNDS, self._starts[1:], strict=True):
+        for (steps, least), start in zip(self._rounds, self._starts[1:], strict=True):
             # A sample's closest rival is always worth the first round, in case the trial was stuck.
             progress, order = (
                 (1 - reached / leads).nan_to_num(0, 0, 0).sort(dim=1, descending=True, stable=True)
             )
             hopeful = progress >= least
-            hopeful[:, 0] |= steps == _ROUNDS[0][0]
+            hopeful[:, 0] |= steps == self._rounds[0][0]
             for places, among in zip(order.T, hopeful.T, strict=True):
                 found = self._climb(worst, epsilon, steps, start, rivals[batch.everyone, places], among)
                 reached[batch.everyone, places] = reached[batch.everyone, places].maximum(found)
