@@ -114,26 +114,41 @@ def plan_for(players: int, count: int, generator: np.random.Generator) -> Plan:
     return Exact(players) if 2**players - 2 <= count else Regression(players, count, generator)
 
 
-def mean_of_games(found: Estimate, own: np.ndarray, bases: np.ndarray) -> Estimate:
-    """Return the mean values over all games and their variances, from those of a random few.
+def some_games(
+    bases: np.ndarray, changes: np.ndarray, count: int, generator: np.random.Generator
+) -> Estimate:
+    """Draw about `count` of many games, evenly over their bases. Return them, and the chance that each had.
+
+    A few games can carry much of a mean. So one with an unusual base has a higher chance, and so has one with
+    a player that few have. `changes` is (games, players): who plays in each.
+    """
+    unusual = np.abs(bases - np.median(bases))
+    rare = (changes / np.maximum(changes.mean(0), 1e-9)).max(1, initial=1)
+    sizes = np.sqrt(rare) + unusual / (unusual.mean() or 1)
+    chances = (count * sizes / sizes.sum()).clip(max=1)
+    order = np.argsort(bases, kind="stable")
+    games = order[np.diff((chances[order].cumsum() + generator.random()) // 1, prepend=0) > 0]
+    return games, chances[games]
+
+
+def mean_of_games(found: Estimate, chances: np.ndarray, own: np.ndarray, bases: np.ndarray) -> Estimate:
+    """Return the mean values over all games and their variances, from those of some.
 
     Args:
-        found: Of the few.
+        found: Of the some.
+        chances: With which each was drawn.
         own: Their worths of none.
-        bases: The same of all games. These correct for the choice of the few, and make the values add up.
+        bases: The same of all games. These correct for the draw, and make the values add up.
     """
-    (values, variances), used, centred = found, len(own), own - own.mean()
-    variance = variances.mean(0) / len(bases)
-    if used == len(bases):
-        return values.mean(0), variance
-    telling = centred.std() > 0.1 * bases.std()
-    slopes = (
-        centred @ values / (centred @ centred) if telling else np.full(values.shape[1], -1 / values.shape[1])
-    )
-    between = (values - np.outer(centred, slopes)).var(0, ddof=2)
-    return values.mean(0) + slopes * (bases.mean() - own.mean()), variance + (
-        1 / used - 1 / len(bases)
-    ) * between
+    (values, variances), weights = found, 1 / chances / (1 / chances).sum()
+    mean, centred = weights @ values, own - weights @ own
+    if (spread := weights @ centred**2) > 0.01 * bases.var():
+        slopes = weights * centred @ values / spread
+    else:
+        slopes = -(sizes := weights @ np.abs(values) + 1e-30) / sizes.sum()
+    residuals = (values - mean - np.outer(centred, slopes)) * len(own) / max(len(own) - 2, 1)
+    variance = weights**2 * chances @ variances + weights**2 * (1 - chances) @ residuals**2
+    return mean + slopes * (bases.mean() - weights @ own), variance
 
 
 def _pairs(

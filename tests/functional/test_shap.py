@@ -65,11 +65,21 @@ def test_sampled_values_add_up_and_their_errors_are_honest(background, masks):
 
 
 def test_a_linear_model_of_many_features_is_exact_and_equal_values_cost_nothing():
-    rows, weights = table(40, 51), np.arange(40.0)
+    rows, weights = table(90, 51), np.arange(90.0)
     found = of_rows(lambda x: x @ weights, rows[:1], rows[1:])
     assert found.weights[0].numpy() == pytest.approx(weights * (rows[0] - rows[1:].mean(0)), abs=1e-4)
     rows[:, 3:] = 1
     assert not of_rows(spy := Spy(tangled), rows[:1], rows[1:]).errors.any() and spy.queries < 8 * 51
+
+
+def test_a_rare_value_in_a_large_background_is_not_missed():
+    rows = np.random.default_rng(0).normal(size=(2000, 30))
+    rows[:, 1] = np.arange(2000) < 10
+    for seed in range(4):
+        found = of_rows(lambda x: x[:, 0] + 100 * x[:, 1], rows[100:101], rows, seed=seed)
+        assert found.weights[0, :3].tolist() == pytest.approx(
+            [rows[100, 0] - rows[:, 0].mean(), -0.5, 0], abs=0.05
+        )
 
 
 def test_further_terms_beat_the_packages_regression_at_equal_cost():

@@ -17,12 +17,20 @@ from lightning_xai.model.predictor import Model
 from lightning_xai.records.columns import to_numpy
 from lightning_xai.render.plots import draw_swarm
 from lightning_xai.render.swarms import FeatureValues
-from lightning_xai.stats.shapley import Estimate, Exact, Plan, least_coalitions, mean_of_games, plan_for
+from lightning_xai.stats.shapley import (
+    Estimate,
+    Exact,
+    Plan,
+    least_coalitions,
+    mean_of_games,
+    plan_for,
+    some_games,
+)
 from lightning_xai.tasks.base import Score, TaskModel, TaskName
 from lightning_xai.tasks.classification.scores import Outputs
 
 _USUAL_MASKS, _USUAL_FOR_ROWS, _EXACT_UP_TO = 1000, 200, 1024
-_LEAST_GAMES, _FLAGS_AT_ONCE = 8, 2**22
+_LEAST_GAMES, _FLAGS_AT_ONCE = 16, 2**22
 
 
 @dataclass(frozen=True)
@@ -81,9 +89,9 @@ def shap(
         inputs: As in `lime`.
         masker: As in `lime`.
         target: As in `saliency`.
-        num_samples: Masks per sample: by default 1,000 of an image or a text, and 200 of a row. Each costs a
-            forward pass, and for a row one per background row, up to 128. The values are exact where that is
-            enough for every mask, and by default for up to ten parts.
+        num_samples: Masks per sample: by default 1,000 of an image or a text, and 200 of a row, or more for
+            many parts. Each costs a forward pass, and for a row 128 or one per background row. The values are
+            exact where that is enough for every mask: by default for ten parts, and a background of 128 rows.
         class_names: For showing the result.
         outputs: As in `lime`.
         seed: As in `lime`.
@@ -176,7 +184,13 @@ class _Games:
         if not np.isfinite(whole) or not len(parts):
             return np.full(len(parts), np.nan), np.full(len(parts), np.nan), whole
         bases, generator, changes = self._bases_of(row), np.random.default_rng(self._seed), parts.changes()
-        games, each = self._afford(parts, changes.sum(1), generator)
+        (affordable, each), games, chances = (
+            self._afford(parts, changes.sum(1)),
+            np.arange(parts.fills),
+            np.ones(parts.fills),
+        )
+        if affordable < parts.fills:
+            games, chances = some_games(bases, changes, affordable, generator)
         # The parts that a fill changes are its game's players. Games share a plan, and each has them in its
         # own
         # order, so that their errors cancel.
@@ -189,30 +203,23 @@ class _Games:
             for some in chunks(len(alike), max(_FLAGS_AT_ONCE // (len(plan.masks) * len(parts) or 1), 1)):
                 own = alike[some]
                 found[:, own[:, None], orders[own, :count]] = self._play(row, plan, games[own], orders[own])
-        values, variances = mean_of_games((found[0], found[1]), bases[games], bases)
+        values, variances = mean_of_games((found[0], found[1]), chances, bases[games], bases)
         return values, np.sqrt(variances), float(bases.mean())
 
-    def _afford(
-        self, parts: Parts, players: np.ndarray, generator: np.random.Generator
-    ) -> tuple[np.ndarray, int]:
-        """Return the games to play, and the most masks for each."""
-        queries = (
-            self._num_samples or (_USUAL_FOR_ROWS if parts.shared else max(_USUAL_MASKS, 8 * len(parts)))
-        ) * parts.fills_per_mask
-        needed = np.sort(2.0 ** players.clip(1, 60) - 2)
-        if needed.sum() <= (
-            queries if self._num_samples else max(queries, _EXACT_UP_TO * parts.fills_per_mask)
-        ):
-            return np.arange(parts.fills), int(needed[-1])
-        # What the games that need few masks leave over goes to the others.
-        each = int(
-            ((queries - needed.cumsum() + needed) / np.arange(parts.fills, 0, -1))[
-                needed.cumsum() - needed <= queries
-            ].max()
+    def _afford(self, parts: Parts, players: np.ndarray) -> tuple[int, int]:
+        """Return how many games to play, and the most masks for each."""
+        least = least_coalitions(int(players.max()))
+        usual = max(_USUAL_FOR_ROWS, least) if parts.shared else max(_USUAL_MASKS, 2 * least)
+        queries, needed = (
+            (self._num_samples or usual) * parts.fills_per_mask,
+            np.sort(2.0 ** players.clip(1, 60) - 2),
         )
-        if each >= (least := least_coalitions(int(players.max()))):
-            return np.arange(parts.fills), each
-        return generator.permutation(parts.fills)[: max(queries // least, _LEAST_GAMES)], least
+        if needed.sum() <= max(queries, 0 if self._num_samples else _EXACT_UP_TO * parts.fills_per_mask):
+            return parts.fills, int(needed[-1])
+        # What the games that need few masks leave over goes to the others.
+        left = queries - (needed.cumsum() - needed)
+        each = int((left / np.arange(parts.fills, 0, -1)).max())
+        return (parts.fills, each) if each >= least else (max(queries // least, _LEAST_GAMES), least)
 
     def _play(self, row: int, plan: Plan, games: np.ndarray, orders: np.ndarray) -> Estimate:
         """Return the values of the players of some games, which are the first of each one's order."""
