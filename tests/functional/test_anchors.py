@@ -96,6 +96,11 @@ def test_at_most_delta_of_the_anchors_fall_short(kind):
     assert np.mean([anchor.found for anchor in found]) > 0.5
 
 
+@pytest.mark.parametrize("count", [1, 4])
+def test_a_few_rows_make_no_anchor(count):
+    assert not by_logit(deciding(lambda x: x[:, 0] > 0), ROWS[:1], xai.TabularMasker(ROWS[:count]))[0].found
+
+
 def test_no_condition_needed():
     (anchor,) = by_logit(deciding(lambda x: x.sum(1) < 22), ROWS[:1], MASKER)
     assert (anchor.outcome, anchor.found, anchor.coverage) == ("no condition needed", True, 1)

@@ -14,7 +14,7 @@ from lightning_xai.functional.anchors.evidence import EXAMPLES, Evidence, Goal
 from lightning_xai.maskers.tabular.background import as_bits
 from lightning_xai.maskers.tabular.ranges import Ranges
 
-_BEAM, _MOST_CONDITIONS = 8, 12
+_BEAM, _MOST_CONDITIONS, _LEAST_HITS = 8, 12, 5
 _PER_FEATURE = 0.6  # a rule about one more feature must be two thirds wider to be preferred
 _LEAST_GAIN = 0.02  # in precision, for which a rule that is no anchor gets one more feature
 _VARIATION = np.array(
@@ -76,7 +76,7 @@ class Counting:
         return np.where(others > 0, bound, 0)
 
     def _accepts(self, tally: np.ndarray, conditions: int) -> np.ndarray:
-        good = (_estimate(tally) >= self._goal.threshold) & (tally[0] > 0)
+        good = (_estimate(tally) >= self._goal.threshold) & (tally[0] >= _LEAST_HITS)
         good &= tally[0] >= self._goal.threshold * (tally[0] + tally[1])
         if self._goal.prove:
             good[good] = self._bound(tally[:, good], conditions) >= self._goal.threshold

@@ -12,7 +12,7 @@ from lightning_xai.maskers.tabular.features import Feature
 from lightning_xai.model.inputs import take
 from lightning_xai.records.columns import as_numbers, to_numpy
 
-_ENOUGH_ROWS = 3000
+_ENOUGH_ROWS, _MOST_VARIATIONS = 3000, 20
 _MOVED = 0.55  # the part of a variation's spread that does not come from its own row
 
 
@@ -109,7 +109,11 @@ class Background:
             [np.lexsort((generator.random(len(self)), own)) for own in self._numbers(self.table)]
         )
         scores = ndtri((order.argsort(0) + 0.5) / len(self)).astype(np.float32)
-        own, first, second = scores[generator.integers(len(self), size=(3, _ENOUGH_ROWS - len(self)))]
+        own, first, second = scores[
+            generator.integers(
+                len(self), size=(3, min(_ENOUGH_ROWS - len(self), _MOST_VARIATIONS * len(self)))
+            )
+        ]
         moved = math.sqrt(1 - _MOVED**2) * own + _MOVED * (first - second) / math.sqrt(2)
         ranks = (ndtr(moved) * len(self)).astype(int).clip(max=len(self) - 1)
         return np.concatenate([real, np.take_along_axis(order, ranks, 0)])
