@@ -310,7 +310,7 @@ def _report(observer: BaseObserver, current: Pass) -> Report:
     if observer.subset is None:
         return observer.report(current)
     rows = measured_by(current.ledger, observer.name)
-    report = observer.report(replace(current, ledger=current.ledger.take(rows)))
+    report = observer.report(replace(current, ledger=current.ledger.take(rows), whole=current))
     return replace(
         report, columns={name: spread(own, rows, len(current.ledger)) for name, own in report.columns.items()}
     )

@@ -52,12 +52,17 @@ class Order:
         """Whether ids are dataset indices."""
         return self._counted or self._indices is not None
 
-    def expected(self, batches: float) -> int:
-        """Return how many items all ranks will see in at most so many batches each, or 0 if unknown."""
-        if self._batches is None or not isinstance(self._batches.sampler, Sized):
+    def expected(self, batches: float, first: int) -> int:
+        """Return how many samples all ranks will record in at most so many batches each, or 0 if unknown.
+
+        `first` is how many the first batch had. Where some of it were dropped, nothing is known of the rest.
+        """
+        own = self._batches
+        if own is None or not isinstance(own.sampler, Sized) or first < min(own.batch_size, len(own.sampler)):
             return 0
-        own = min(len(self._batches), batches) * self._batches.batch_size
-        return int(min(own, len(self._batches.sampler))) * (self._ranks if self.sharded else 1)
+        return int(min(min(len(own), batches) * own.batch_size, len(own.sampler))) * (
+            self._ranks if self.sharded else 1
+        )
 
     def advance(self, rows: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
         """Return the positions in the whole pass of some rows of the next batch, and which are no padding."""

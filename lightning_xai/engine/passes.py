@@ -45,6 +45,7 @@ class Pass:
         has_pictures: Whether the samples can be drawn, which texts and rows of a table cannot.
         other_inputs: The fields that the model reads beside the inputs, which no callback changes.
         ledger: A row per sample, once the pass has ended.
+        whole: For a callback with a `subset`, whose ledger has only that: the pass with all samples.
         reservoirs: The samples that callbacks keep, by a name that starts with theirs.
         models: The functions that have given this rank's predictions, by `Sample.model`.
     """
@@ -60,6 +61,7 @@ class Pass:
     has_pictures: bool = False
     other_inputs: tuple[str, ...] = ()
     ledger: pa.Table = field(default_factory=lambda: pa.table({}))
+    whole: "Pass | None" = None
     reservoirs: dict[str, Reservoir] = field(default_factory=dict)
     models: dict[int, TaskModel] = field(default_factory=dict)
     _states: dict[tuple[str, type], Any] = field(default_factory=dict)

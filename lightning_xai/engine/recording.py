@@ -151,7 +151,7 @@ class Recording:
                 trainer = self.current.trainer
                 batches = trainer.num_test_batches if trainer.testing else trainer.num_val_batches
                 limit = batches[self.stage.index] if isinstance(batches, list) else batches
-                self._subsets[owner] = Subset(observer.subset, self._order.expected(limit))
+                self._subsets[owner] = Subset(observer.subset, self._order.expected(limit, len(batch.ids)))
             if not len(rows := self._subsets[owner].choose(batch.draws)):
                 return
             batch = batch.select(rows)

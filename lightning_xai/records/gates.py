@@ -192,6 +192,11 @@ def _judge(criterion: Criterion, facts: Facts, baselines: Sequence[Facts], blank
     before = [baseline_values(criterion, baseline) for baseline in baselines]
     for name in (name for other in before for name in set(other) ^ set(own.found)):
         raise ValueError(f"only one of this run and its baseline has {name}.")
+    for name, other in ((name, other) for other in before for name in own.found):
+        if _subset(name, own.found[name]) != _subset(name, other[name]):
+            raise ValueError(
+                f"its baseline has {name} of other samples. Give both the same `subset` and seed."
+            )
     broken = _broken(criterion, own.found, before)
     name = next(iter(broken), None) or min(
         own.found, key=lambda one: own.found[one].values[0] * (-1 if limits.max is not None else 1)
@@ -214,6 +219,12 @@ def _judge(criterion: Criterion, facts: Facts, baselines: Sequence[Facts], blank
         step=observation.step,
         weights=observation.weights,
     )
+
+
+def _subset(name: str, found: Found) -> tuple[float, int] | None:
+    """Return the size and the seed of the subset that a scalar is about, if it is not about all samples."""
+    size = found.stored and found.stored.scalars.get("/".join([*name.split("/")[:2], "subset"]))
+    return (size, found.stored.seed) if size and found.stored else None
 
 
 def _scope(criterion: Criterion, count: int) -> str:

@@ -94,6 +94,23 @@ def test_a_gate_tests_a_subset_against_its_baseline_and_refuses_another_subset()
 
     baseline = run(0.001, 80)
     run(0.001, 80, xai.Gate("fgsm/val/accuracy", baseline=baseline, max_drop=0, alpha=0.05))
-    for epsilon, subset, why in ((0.02, 80, "p "), (0.001, 50, "do not match")):
+    for epsilon, subset, why in ((0.02, 80, "p "), (0.001, 50, "same `subset`")):
         with pytest.raises(xai.GateFailed, match=why):
             run(epsilon, subset, xai.Gate("fgsm/val/accuracy", baseline=baseline, max_drop=0, alpha=0.05))
+
+
+@pytest.mark.parametrize("metric", ["label=*/accuracy", "worst_accuracy"])
+def test_no_gate_passes_on_a_slice_that_the_subset_has_left_out(metric):
+    net, pixels = network().eval(), images(400)[0]
+    right = net(pixels).argmax(1)
+    kept = (right != 2).nonzero()[:, 0]
+    labels = right[kept].index_fill(0, torch.arange(10), 2)  # a rare class, and all of it is wrong
+    data = DataLoader(TensorDataset(pixels[kept], labels), 64)
+    with pytest.raises(xai.GateFailed):
+        evaluate(net, data, xai.FGSM(1e-6, subset=24), xai.Gate(f"fgsm/val/{metric}", min=0.3))
+
+
+def test_a_subset_is_whole_where_most_labels_are_ignored():
+    pixels, labels = images(400)
+    data = DataLoader(TensorDataset(pixels, labels.where(torch.arange(400) % 5 == 0, -100)), 32)
+    assert evaluate(network(), data, xai.FGSM(0.01, subset=40)).scalars["fgsm/val/subset"] == 40

@@ -21,8 +21,10 @@ from lightning_xai.engine.samples import Batch, Sample
 from lightning_xai.functional.attacks.audit import smallest_epsilon
 from lightning_xai.functional.attacks.base import Attack, Norm, check_epsilons
 from lightning_xai.functional.slices.metrics import slice_table
+from lightning_xai.functional.slices.partitions import Partition
 from lightning_xai.model.pixels import PixelSpace
 from lightning_xai.records.columns import to_numpy
+from lightning_xai.records.ledger import measured_by
 from lightning_xai.records.names import check_count
 from lightning_xai.records.report import Curves, Report, Sheet, Table, Thumbnail
 from lightning_xai.records.results.base import Results
@@ -43,6 +45,17 @@ def _title(epsilon: float) -> str:
     return (
         f"{levels:.0f}/255" if 0 < epsilon < 0.2 and abs(levels - round(levels)) < 1e-4 else f"{epsilon:.4g}"
     )
+
+
+def _thinned(wholes: Sequence[Partition], table: pa.Table, min_count: int) -> dict[str, str]:
+    """Return the keys and names of the slices that a subset lacks, or has made too small to be judged."""
+    counts = dict(zip(table["key"].to_pylist(), table["count"].to_pylist(), strict=True))
+    return {
+        key: title
+        for whole in wholes
+        for key, title, count in zip(whole.keys, whole.titles, np.bincount(whole.codes), strict=True)
+        if counts.get(key, 0) < (min_count if count >= min_count else 1)
+    }
 
 
 @dataclass
@@ -103,7 +116,13 @@ class AttackCallback(Prober):
         overall = [
             form.format(name) for name in names for form in ("{}", "{}_low", "{}_high", "{}_drop", "worst_{}")
         ]
-        return [*overall, "worst_gap", *AUDIT_SCALARS, *(f"{key}/{name}" for key in keys for name in names)]
+        return [
+            *overall,
+            "worst_gap",
+            "subset",
+            *AUDIT_SCALARS,
+            *(f"{key}/{name}" for key in keys for name in names),
+        ]
 
     def attack(self, batch: Batch, current: Pass, **shared: Any) -> Attack:
         """Attack a batch."""
@@ -176,6 +195,8 @@ class AttackCallback(Prober):
         ):  # a sample that was not attacked would flatter the model
             report.scalars = dict.fromkeys(report.scalars, math.nan)
         report.include(audit)
+        if current.whole is not None and len(clean) < len(current.whole.ledger):
+            report.scalars["subset"] = float(len(clean))
         if self.uses_probes and current.classifies:
             report.include(smallest_epsilons(current.state(self.name, _Probed).epsilons, current))
         names = ("epsilon", name, f"{name}_low", f"{name}_high")
@@ -214,14 +235,23 @@ class AttackCallback(Prober):
             **{f"at {_title(e)}": attacked[e] for e in smaller},
             metric.name: attacked[largest],
         }
-        for partition in (partitions := slicer.partitions(current)):
+        partitions = wholes = slicer.partitions(current.whole or current)
+        if current.whole is not None:
+            partitions = [one.among(measured_by(current.whole.ledger, self.name)) for one in wholes]
+        for partition in partitions:
             estimates = {name: own.estimates(partition.codes)[metric.name] for name, own in columns.items()}
             tables.append(slice_table(partition, np.bincount(partition.codes), slicer.min_count, estimates))
         report = slice_report(pa.concat_tables(tables), [metric.name], attacked[largest])
         table, report.columns = report.tables.pop("table"), slice_keys(partitions)
-        report.tables["by_slice"] = Table(
-            f"{metric.heading} is at epsilon {_title(largest)}. {table.caption}", table.rows
-        )
+        caption = f"{metric.heading} is at epsilon {_title(largest)}. {table.caption}"
+        if thin := _thinned(wholes, table.rows, slicer.min_count):
+            report.scalars |= dict.fromkeys([f"worst_{metric.name}", "worst_gap"], math.nan)
+            report.scalars = {f"{key}/{metric.name}": math.nan for key in thin} | report.scalars
+            caption = report.findings["thin"] = (
+                f"The subset of {self.name} has too few samples of {len(thin):,} slices, such as "
+                f"{next(iter(thin.values()))}, so the worst slice is unknown. Raise `subset`."
+            )
+        report.tables["by_slice"] = Table(caption, table.rows)
         return report
 
     def _examples(self, current: Pass, samples: Sequence[Sample]) -> Report:

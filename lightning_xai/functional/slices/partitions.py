@@ -1,7 +1,7 @@
 """Cutting samples into slices: by value, by bin, and by crossing."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
@@ -70,6 +70,11 @@ class Partition:
             )
             for row in self.values
         ]
+
+    def among(self, rows: np.ndarray) -> "Partition":
+        """Return it for some of the samples."""
+        present, codes = np.unique(self.codes[rows], return_inverse=True)
+        return replace(self, values=[self.values[index] for index in present], codes=codes)
 
     def members(self) -> list[np.ndarray]:
         """Return the rows of each slice."""
