@@ -28,7 +28,13 @@ from lightning_xai.tasks.classification.following import (
 )
 from lightning_xai.tasks.classification.heads import Head, find_head
 from lightning_xai.tasks.classification.hints import Hints
-from lightning_xai.tasks.classification.scores import Outputs, ScoreWatch, class_scores, find_scores
+from lightning_xai.tasks.classification.scores import (
+    Outputs,
+    ScoreWatch,
+    as_declared,
+    class_scores,
+    find_scores,
+)
 from lightning_xai.tasks.classification.task import Classification, log_probabilities
 from lightning_xai.tasks.classification.tracks import as_matrix
 
@@ -99,10 +105,9 @@ class PredictionFinder:
 
     def _of_head(self, head: Head, trace: Trace) -> StepPredictions:
         settings, multilabel = self._settings, bool(self._settings.reader.multilabel)
-        if (
-            outputs := "logits" if head.scores.squash else settings.outputs or self._outputs.get("step")
-        ) is None:
-            outputs = shown_outputs(head, multilabel) or self._watched(head, trace)
+        if (outputs := "logits" if head.scores.squash else self._outputs.get("step")) is None:
+            declared = settings.outputs and as_declared(head.scores.matrix, settings.outputs)
+            outputs = declared or shown_outputs(head, multilabel) or self._watched(head, trace)
             if not head.scores.matrix.isnan().all():
                 self._outputs["step"] = outputs
         rule, decision = rule_of(head, outputs, multilabel, settings.threshold)

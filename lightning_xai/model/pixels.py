@@ -75,6 +75,11 @@ class PixelSpace:
     def check(self, inputs: Tensor, method: str, extremes: Tensor | None = None) -> None:
         """Raise `ValueError` if the inputs are not pixels within the bounds."""
         if found := self.excess(inputs, extremes):
+            if math.isnan(found[0]):
+                raise ValueError(
+                    f"{method} cannot change inputs that hold NaN. Fill those values in, or leave the "
+                    "samples out."
+                )
             raise ValueError(
                 f"{method} works in pixel units, within bounds=({self.low:g}, {self.high:g}), but the pixels "
                 f"span {found[0]:.4g} to {found[1]:.4g}. If the inputs are normalised, pass their "

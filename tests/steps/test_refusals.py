@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from kit import Module, evaluate, images, loader, network
 from styles import PRIOR, Stepping, predictions, validate
 
 import lightning_xai as xai
@@ -131,3 +132,20 @@ def test_an_ordinal_head_without_a_decision_is_refused():
 
     with pytest.raises(ValueError, match="ordinal"):
         validate(Stepping(step), (X, Y))
+
+
+def test_scores_that_are_no_probabilities_are_never_read_as_such():
+    class OfLogs(Module):
+        def loss(self, batch):
+            return torch.nn.functional.nll_loss(self(batch[0]).log(), batch[1])
+
+    model, declared = (
+        torch.nn.Sequential(network(), torch.nn.Softmax(1)).eval(),
+        xai.Recorder(outputs="probabilities"),
+    )
+    found = evaluate(OfLogs(model), loader(), declared).ledgers["val"]["prediction"].to_pylist()
+    assert found == model(images()[0]).argmax(1).tolist()
+    with pytest.raises(ValueError, match="outside"):
+        evaluate(network(), loader(), xai.Recorder(outputs="probabilities"))
+    with pytest.raises(ValueError, match="outside"):
+        xai.functional.occlusion(network(), images()[0], outputs="probabilities")

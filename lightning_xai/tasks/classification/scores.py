@@ -69,6 +69,20 @@ def logits_from_probabilities(probabilities: Tensor, each: bool = False) -> Tens
     return logits - (1 - probabilities).clamp_min(tiny).log() if each or logits.shape[1] == 1 else logits
 
 
+def as_declared(scores: Tensor, outputs: Outputs) -> Outputs:
+    """Return what scores are that the user has declared.
+
+    A step may judge the log of a model's probabilities.
+    """
+    if outputs == "logits" or not bool(((scores < -1e-3) | (scores > 1.001)).any()):
+        return outputs
+    if scores.shape[1] > 1 and may_be_probabilities(scores.exp()):
+        return "logits"
+    raise ValueError(
+        "outputs='probabilities' was given, but there are scores outside [0, 1]. Leave `outputs` out."
+    )
+
+
 def may_be_probabilities(scores: Tensor, each: bool = False) -> bool:
     """Tell whether all scores lie in [0, 1] and, where the columns compete, each row sums to 1."""
     fits = ((scores >= 0) & (scores <= 1)).all(1)

@@ -21,6 +21,7 @@ from lightning_xai.tasks.classification.rules import Rule
 from lightning_xai.tasks.classification.scores import (
     Outputs,
     ScoreWatch,
+    as_declared,
     class_scores,
     find_scores,
     logits_from_probabilities,
@@ -54,7 +55,9 @@ class Classification(Task):
                 raise unknown_column()
             in_torch = is_tensor and (model.module is not None or isinstance(inputs, Tensor))
             outputs = model.memo["outputs"] = watch.outputs(scores.detach(), each, in_torch)
-        if watch is not None and outputs == "probabilities":
+        if outputs == "probabilities" and "declared" not in model.memo:
+            model.memo["declared"] = as_declared(scores.detach(), "probabilities")
+        if watch is not None and outputs == "probabilities" == model.memo["declared"]:
             exact = watch.logits_behind(scores, each)  # a probability near 1 has lost the digits of its logit
             scores = logits_from_probabilities(scores, each) if exact is None else exact
         return self.rule.logits(scores)
