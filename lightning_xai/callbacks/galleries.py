@@ -98,7 +98,7 @@ def gallery(current: Pass, samples: Sequence[Sample], name: str, title: str, rul
 
 def _listing(current: Pass, samples: Sequence[Sample]) -> pa.Table:
     columns = {
-        "id": [str(sample.id) for sample in samples],
+        "id": [sample.id for sample in samples],
         "label": [current.class_name(sample.label) for sample in samples],
         "prediction": [answer(current, sample.prediction, sample.loss) for sample in samples],
         "confidence" if current.classifies else "error": [

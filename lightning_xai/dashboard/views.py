@@ -154,8 +154,9 @@ class Views:
         stored = self._library.stored(run, number)
         prefix = f"{callback}/{stored.stage}/"
         arrays, evidence, previews = stored.arrays(prefix), stored.evidence(), stored.previews()
+        arrays["ids"] = arrays["ids"].astype(str)
         table = stored.table(prefix + ("rules" if "conditions" in arrays else "probes")).to_pylist()
-        drifts, probes = {row["id"]: row.get("drift") for row in table}, []
+        drifts, probes = {str(row["id"]): row.get("drift") for row in table}, []
         losses, tolerance = dict[str, float](), None
         if stored.task != ledger.CLASSIFICATION:
             rows = self._ledger(stored)

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 from fsspec.core import url_to_fs
 
 from lightning_xai.records.evidence import as_json
@@ -160,7 +161,17 @@ class StoredPass:
         """Return a table by the name that it has in TensorBoard, such as `slices/val/table`."""
         if name not in self.tables:
             raise ValueError(f"This pass has no table {name!r}. {suggest(name, self.tables)}")
-        return read_table(f"{self.location}/tables/{file_name(name)}.parquet", columns)
+        table = read_table(f"{self.location}/tables/{file_name(name)}.parquet", columns)
+        if "id" not in table.column_names:
+            return table
+        return table.set_column(table.column_names.index("id"), "id", self._as_ids(table["id"]))
+
+    def _as_ids(self, ids: Any) -> Any:
+        """Return ids in the ledger's type. Passes of version 1 have some as text."""
+        if not pa.types.is_string(ids.type):
+            return ids
+        with reading(f"{self.location}/ledger.parquet") as file:
+            return ids.cast(pq.read_schema(file).field("id").type)
 
     def evidence(self) -> dict[str, Any]:
         """Return its sheets and cards, as JSON."""
@@ -185,7 +196,10 @@ class StoredPass:
         if not exists(url := f"{self.location}/arrays.npz"):
             return {}
         with reading(url) as file, np.load(file, allow_pickle=False) as archive:
-            return {name.removeprefix(prefix): archive[name] for name in archive if name.startswith(prefix)}
+            found = {name: archive[name] for name in archive if name.startswith(prefix)}
+        for name in (name for name, own in found.items() if name.endswith("/ids") and own.dtype.kind == "U"):
+            found[name] = np.array(self._as_ids(pa.array(found[name])).to_pylist())
+        return {name.removeprefix(prefix): own for name, own in found.items()}
 
 
 _read_previews = lru_cache(512)(read_table)  # a series has a unique name, and its files never change

@@ -57,7 +57,7 @@ def smallest_epsilons(epsilons: list[float], current: Pass) -> Report:
     )
     texts = ["wrong already" if not e else "not found" if np.isinf(e) else f"{e:.3g}" for e in epsilons]
     columns = {
-        "id": [str(p.id) for p in probes],
+        "id": [p.id for p in probes],
         "label": [current.class_name(p.label) for p in probes],
         "epsilon": texts,
     }

@@ -150,13 +150,13 @@ class Anchors(Prober):
         }
         report = Report({"found_rate": means.pop("found"), "proven_rate": means.pop("proven"), **means})
         report.arrays = {
-            "ids": np.array([str(probe.id) for probe in probes]),
+            "ids": np.array([probe.id for probe in probes]),
             "labels": np.array([probe.label for probe in probes]),
             "predictions": np.array([probe.prediction for probe in probes]),
             "conditions": np.array([json.dumps(row["conditions"]) for row in found]),
         }
         rows = [
-            {"id": str(probe.id), "label": current.class_name(probe.label)}
+            {"id": probe.id, "label": current.class_name(probe.label)}
             | {name: row[name] for name in ("rule", "precision", "samples", "lower_bound", "proven")}
             | {"coverage": row["rule_coverage"]}
             for probe, row in zip(probes, found, strict=True)

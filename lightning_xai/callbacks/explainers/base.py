@@ -173,7 +173,9 @@ class Explainer(Prober):
         explained = []
         for (row, probe), values in zip(probes.items(), lasting_copy(maps).numpy(), strict=True):
             own = {name: float(column[row]) for name, column in zip(figures, columns, strict=True)}
-            one = Explained(values, probe.label, probe.prediction, float(scores[row]), probe.loss, own)
+            one = Explained(
+                probe.id, values, probe.label, probe.prediction, float(scores[row]), probe.loss, own
+            )
             if isinstance(result, PartsExplanation):
                 shown = not current.has_pictures or probe.id in {
                     first.id for first in current.probes[:SHOWN_CARDS]
@@ -282,7 +284,7 @@ class Explainer(Prober):
         rows: list[dict[str, Any]] = []
         for key, probe in now.probes.items():
             row = {
-                "id": key,
+                "id": probe.id,
                 "label": current.class_name(probe.label),
                 "prediction": answer(current, probe.prediction, probe.loss),
             }

@@ -22,6 +22,7 @@ _VALUES_AT_ONCE = 2**20
 class Explained:
     """One probe's map, with its label, its prediction and the probability of the explained class."""
 
+    id: Any
     values: np.ndarray
     label: Any
     prediction: Any
@@ -52,7 +53,7 @@ class Frame:
             for name in ("label", "prediction", "score")
         }
         columns["losses"] = np.array([probe.loss for probe in probes])
-        return {"ids": np.array(list(self.probes)), "maps": maps, "shapes": shapes, **columns}
+        return {"ids": np.array([probe.id for probe in probes]), "maps": maps, "shapes": shapes, **columns}
 
     @staticmethod
     def load(stored: StoredPass, prefix: str) -> "Frame":
@@ -63,7 +64,7 @@ class Frame:
             arrays[name].tolist() for name in ("ids", "shapes", "labels", "predictions", "scores", "losses")
         )
         probes = {
-            key: Explained(padded[tuple(map(slice, shape))], *rest)
+            str(key): Explained(key, padded[tuple(map(slice, shape))], *rest)
             for padded, (key, shape, *rest) in zip(arrays["maps"], zip(*columns, strict=True), strict=True)
         }
         return Frame(stored.epoch, probes)
