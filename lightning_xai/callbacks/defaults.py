@@ -74,7 +74,7 @@ def default_callbacks(**recorder_options: Any) -> list[Callback]:
         SliceFinder(every_n_epochs=_SPARSE),
         SuspectLabels(),
         Calibration(every_n_epochs=_SPARSE),
-        Saliency(every_n_epochs=_SPARSE),
+        Saliency(samples="errors", error_target="contrast", every_n_epochs=_SPARSE),
         ShortcutScan(count=64, every_n_epochs=_SPARSE),
     ]
     for observer in others:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal, TypeVar
 
 import numpy as np
@@ -11,18 +12,19 @@ from torch import Tensor
 from lightning_xai.callbacks.base import Observer
 from lightning_xai.callbacks.galleries import answer, identity_lines
 from lightning_xai.engine.passes import Pass
+from lightning_xai.engine.ranks import collect
 from lightning_xai.engine.samples import Batch, Sample, stack_inputs
 from lightning_xai.functional.perturbation.masking import default_masker
 from lightning_xai.maskers.base import Masker
 from lightning_xai.maskers.tabular.masker import TabularMasker
 from lightning_xai.records import ledger
-from lightning_xai.records.names import check_choice
+from lightning_xai.records.names import check_choice, check_count
 from lightning_xai.tasks.base import TaskModel
 
-Scope = Literal["probes", "all"]
+Scope = Literal["probes", "errors", "all"]
 T = TypeVar("T")
 SHOWN_CARDS = 4
-_EVERY_SAMPLE = 2**62
+_EVERY_SAMPLE, _USUAL_ERRORS = 2**62, 1000
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ class Context:
 class _Probing:
     lacking: int | None = None  # how many samples the masker needs as its background
     masker: Masker | None = None
+    errors: list[tuple[Sample, Any]] = field(default_factory=list)  # each with its explanation
     late: dict[str, dict[str, Any]] = field(
         default_factory=dict
     )  # the figures that had to wait for it, by id
@@ -63,10 +66,13 @@ class Prober(Observer):
     calls_model = changes_inputs = uses_probes = True
     masker: Masker | None = None
 
-    def __init__(self, samples: Scope, every_n_epochs: int, name: str | None) -> None:
+    def __init__(
+        self, samples: Scope, every_n_epochs: int, name: str | None, max_errors: int | None = None
+    ) -> None:
         super().__init__(every_n_epochs, name)
-        check_choice("samples", samples, ("probes", "all"))
-        self.samples = samples
+        check_choice("samples", samples, ("probes", "errors", "all"))
+        check_count("max_errors", max_errors or 0, 0)
+        self.samples, self.max_errors = samples, max_errors
 
     def uses_masker(self, current: Pass) -> bool:
         """Tell whether it explains this pass's kind of data through a masker."""
@@ -77,6 +83,45 @@ class Prober(Observer):
     ) -> Mapping[str, Any]:
         """Return the ledger columns of a batch, for `samples="all"`."""
         raise NotImplementedError
+
+    def explain_samples(
+        self, model: TaskModel, inputs: Any, samples: list[Sample], current: Pass
+    ) -> list[Any]:
+        """Return the explanation of each of some probes or errors."""
+        raise NotImplementedError
+
+    def errors(self, current: Pass) -> list[tuple[Sample, Any]]:
+        """Return the errors that have been explained, without their inputs, and their explanations."""
+        return current.state(self.name, _Probing).errors
+
+    def _take_errors(self, batch: Batch, current: Pass) -> None:
+        """Explain a batch's errors now, so that none has to be kept, unless they must wait for a background."""
+        state, most = (
+            current.state(self.name, _Probing),
+            _USUAL_ERRORS if self.max_errors is None else self.max_errors,
+        )
+        if state.lacking:
+            current.reservoir(f"{self.name}/errors", most).offer(batch, batch.wrong, batch.severity)
+            return
+        wrong = np.flatnonzero(batch.wrong)
+        room = np.arange(len(wrong)) < most / current.trainer.world_size - len(state.errors)
+        if len(rows := wrong[room | np.isin(wrong, list(batch.shown) if self.max_errors is None else [])]):
+            errors = batch.select(rows)
+            samples = [errors.sample(row, None, to_show=False) for row in range(len(rows))]
+            batch.courier.fetch()
+            with errors.model.observed():
+                found = self.explain_samples(errors.model, errors.inputs, samples, current)
+            state.errors += zip(map(Sample.bare, samples), found, strict=True)
+
+    def _gather_errors(self, current: Pass) -> None:
+        state, waiting = current.state(self.name, _Probing), current.kept(f"{self.name}/errors")
+        shares = collect(current.trainer, lambda: state.errors)
+        late = self.share(waiting, partial(self.explain_samples, current=current), current) if waiting else []
+        found = list(
+            {one[0].id: one for share in (*shares, zip(waiting, late, strict=True)) for one in share}.values()
+        )
+        if current.trainer.is_global_zero:
+            state.errors = [found[index] for index in current.places([one[0] for one in found]).argsort()]
 
     def _given_masker(self, inputs: Any, current: Pass) -> Masker:
         masker = self.masker or current.settings.masker or default_masker(inputs)
@@ -112,7 +157,9 @@ class Prober(Observer):
             state.lacking = self._given_masker(batch.inputs, current).lacks_background if masks else 0
         if state.lacking:
             current.reservoir(f"background/{state.lacking}", state.lacking, use="everywhere").offer(batch)
-        if self.samples == "probes" or current.rehearsal:
+        if self.samples == "errors" and not current.rehearsal:
+            self._take_errors(batch, current)
+        if self.samples != "all" or current.rehearsal:
             return {}
         if state.lacking:  # these must wait for the background, which is complete only when the pass ends
             current.reservoir(f"{self.name}/waiting", _EVERY_SAMPLE).offer(batch)
@@ -123,6 +170,8 @@ class Prober(Observer):
     def finish(self, current: Pass) -> None:
         if not current.rehearsal:
             current.settings.probes.check(current.probes, current.ledger["id"], current.stage)
+        if self.samples == "errors":
+            self._gather_errors(current)
 
         def rows(model: TaskModel, inputs: Any, samples: list[Sample]) -> list[dict[str, Any]]:
             columns = self.figures_of(

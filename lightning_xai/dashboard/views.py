@@ -30,6 +30,7 @@ class Views:
     def __init__(self, library: Library) -> None:
         self._library = library
         self._comparison = lru_cache(2)(Comparison.of)
+        self._error_maps = lru_cache(2)(_error_maps)
         self._ledger = lru_cache(2)(StoredPass.ledger)
 
     def answer(self, question: str) -> dict[str, Any]:
@@ -125,7 +126,11 @@ class Views:
                 for c in slice_columns(rows, callback)
             )
             chosen &= np.any(list(inside), axis=0)
-        return _page([stored], [rows], chosen, page)
+        found, maps = _page([stored], [rows], chosen, page), self._error_maps(stored)
+        for sample in found["samples"]:
+            if sample.get("picture") and (own := maps.get(sample["id"])):
+                sample["map"] = overlay(decode_picture(sample["picture"]), *own)
+        return found
 
     def paired(self, run: str, number: int, other_run: str, other_number: int) -> dict[str, Any]:
         """Return the four cells of two passes, overall and per slice."""
@@ -184,6 +189,17 @@ class Views:
             "probes": probes,
             "caption": stored.tables.get(f"{prefix}probes", "").partition(" of the probes")[0],
         }
+
+
+def _error_maps(stored: StoredPass) -> dict[str, tuple[np.ndarray, bool]]:
+    """Return each error's map from the first explainer that has any, and whether it is signed."""
+    for name in (name for name in stored.callbacks if f"{name}/{stored.stage}/errors" in stored.tables):
+        if "shapes" in (arrays := stored.arrays(f"{name}/{stored.stage}/errors/")):
+            own = zip(arrays["ids"].tolist(), arrays["maps"], arrays["shapes"], strict=True)
+            return {
+                str(key): (one[tuple(map(slice, shape))], name in stored.signed) for key, one, shape in own
+            }
+    return {}
 
 
 def _label(stored: StoredPass, row: dict[str, Any]) -> str:

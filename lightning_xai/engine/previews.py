@@ -39,6 +39,8 @@ class Previews:
         share = self._per_pass / current.trainer.world_size
         self._allowance += share / parts / (batches if math.isfinite(batches) else 16)
         wrong = np.flatnonzero(batch.wrong)
+        known = zip(wrong.tolist(), batch.ids.take(wrong).to_pylist(), strict=True)
+        batch.shown.update(row for row, key in known if str(key) in self._made)
         for row in wrong[np.argsort((batch.draws if batch.severity is None else batch.severity)[wrong])]:
             if len(self._new) >= min(self._allowance, share):
                 break

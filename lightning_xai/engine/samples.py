@@ -47,6 +47,10 @@ class Sample:
     model: int
     place: tuple[int, int]
 
+    def bare(self) -> "Sample":
+        """Return it without what is large."""
+        return replace(self, inputs=None, labels=None, marks=None, regions={}, extras=(), notes=None)
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -69,6 +73,7 @@ class Batch:
         courier: Copies what is kept of it to the host, where it is by the end of the pass.
         task: What the logits and the labels mean.
         predicted: The predictions of a task other than classification.
+        shown: The rows that have a preview, or that a gallery may show.
     """
 
     inputs: Any
@@ -87,6 +92,7 @@ class Batch:
     courier: Courier
     task: Task
     predicted: Tensor | None
+    shown: set[int] = field(default_factory=set, repr=False)
     _copies: dict[tuple[int, Any], Any] = field(default_factory=dict, repr=False)
 
     @property
@@ -111,6 +117,7 @@ class Batch:
             rows=self.rows[rows],
             positions=self.positions[rows],
             predicted=None if self.predicted is None else self.predicted[rows],
+            shown=set(),
             _copies={},
         )
 
@@ -162,6 +169,7 @@ class Batch:
         regions, extras = (
             ({}, ()) if to_show else (self.regions, self.verified.extras if self.verified else ())
         )
+        self.shown.update([row] * to_show)
         results, (rank, model, number) = self.results, self.origin
         return Sample(
             self.ids[row].as_py(),
@@ -244,11 +252,7 @@ class Reservoir:
 
     def bare(self) -> "Reservoir":
         """Return it without what is large, for the ranks to agree on the winners."""
-        kept = {
-            rank: replace(one, inputs=None, labels=None, marks=None, regions={}, extras=(), notes=None)
-            for rank, one in self._kept.items()
-        }
-        return replace(self, _kept=kept)
+        return replace(self, _kept={rank: one.bare() for rank, one in self._kept.items()})
 
     def among(self, winners: "Reservoir") -> "Reservoir":
         """Return those of its samples that have won."""

@@ -29,6 +29,7 @@ from lightning_xai.records.judge import Limits, judge
 from lightning_xai.records.pairing import PairedTable, paired_errors
 from lightning_xai.records.suspects import suspect_labels
 from lightning_xai.tasks.base import Predictions
+from lightning_xai.tasks.classification.task import Versus
 
 __all__ = [
     "Anchor",
@@ -49,6 +50,7 @@ __all__ = [
     "Predictions",
     "Quality",
     "ShapExplanation",
+    "Versus",
     "anchors",
     "calibration",
     "drift",

@@ -16,9 +16,11 @@ from lightning_xai.records.report import Card
 from lightning_xai.render.html import to_html
 from lightning_xai.render.parts import class_bars, strongest, weights_card
 from lightning_xai.tasks.base import Task, TaskModel
+from lightning_xai.tasks.classification.task import Versus
 
 _MOST_CARDS = 20
 Classes = int | Sequence[Any] | Tensor | np.ndarray  # or a task's other labels and targets
+Target = Classes | str | Versus | Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,8 @@ class Explanation:
 
     Attributes:
         values: The maps, (N, height, width) for images.
-        target: What each map explains: for a classifier its class, (N,).
+        target: What each map explains: for a classifier its class, (N,), or the two of a `Versus`; -1 for a
+            function.
         logits: The model's outputs for the inputs: for a classifier (N, classes) or (N, 1).
     """
 
@@ -59,12 +62,8 @@ class PartsExplanation(Explanation):
 
     def card(self, row: int, title: str, space: PixelSpace | None = None) -> Card:
         """Return what is shown of one sample."""
-        parts, errors, target = self.parts[row], self._errors(row), self.task.target_class(self.target[row])
-        whose = (
-            self.class_names[target]
-            if self.class_names and 0 <= target < len(self.class_names)
-            else f"class {target}"
-        )
+        parts, errors = self.parts[row], self._errors(row)
+        whose = self.task.target_name(self.target[row], self.class_names)
         if self.task.graded:
             score = float(self.task.score(self.logits[row, None], self.target[row, None], "probability"))
             whose = f"{'the output' if self.task.name == 'regression' else whose} ({score:.4g})"
@@ -90,7 +89,7 @@ class PartsExplanation(Explanation):
 def explain_in_batches(
     model: TaskModel,
     inputs: Tensor,
-    target: Classes | None,
+    target: Target | None,
     batch_size: int | None,
     explain: Callable[..., list[Tensor]],
     also: Sequence[Classes] = (),

@@ -27,6 +27,11 @@ def stretch_labels(labels: np.ndarray, base: np.ndarray) -> np.ndarray:
     return stretch(labels, base).astype(int)
 
 
+def colour_key(signed: bool) -> str:
+    """Return how to read the colours of `overlay`."""
+    return "Red speaks for it, blue against." if signed else "Bright matters most."
+
+
 def overlay(base: np.ndarray, values: np.ndarray, signed: bool) -> np.ndarray:
     """Lay a map over a picture in grey: dark to yellow, or blue (against) to red (for) when signed."""
     from matplotlib import colormaps  # slow to import

@@ -1,7 +1,7 @@
 """What every task offers to the methods, and a model read through its task."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
@@ -123,6 +123,11 @@ class Task(ABC):
         """Return the class or the output that one sample's target is about."""
         return int(target.max())
 
+    def target_name(self, target: Tensor, class_names: Sequence[str] | None) -> str:
+        """Return one sample's target in words."""
+        index = self.target_class(target)
+        return class_names[index] if class_names and 0 <= index < len(class_names) else f"class {index}"
+
     @abstractmethod
     def score(self, outputs: Tensor, target: Tensor, score: Score = "logit") -> Tensor:
         """Return the differentiable number that an explainer explains."""
@@ -177,6 +182,11 @@ class TaskModel(Predictor):
     def __call__(self, inputs: Any) -> Tensor:
         outputs = self.task.read(self, inputs)  # a function may have moved the inputs to its device
         return outputs.to(inputs.device) if self.weight is None and isinstance(inputs, Tensor) else outputs
+
+    @property
+    def returns_probabilities(self) -> bool:
+        """Whether the user's model does, once it has been called. Its calls here give logits all the same."""
+        return (getattr(self.task, "outputs", None) or self.memo.get("outputs")) == "probabilities"
 
     def predictions(self, inputs: Any) -> Tensor:
         """Return the predictions for a batch."""

@@ -2,8 +2,9 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -57,7 +58,9 @@ class Anchors(Prober):
         max_length: As in `functional.anchors`.
         prove: As in `functional.anchors`.
         tolerance: As in `functional.anchors`. By default the Recorder's, which `samples="all"` needs given.
-        samples: `"probes"`, or `"all"` to take the means over every sample, and keep them in the ledger.
+        max_errors: As for every explainer.
+        samples: `"probes"`; `"errors"`, for a table of their rules too; or `"all"` to take the means over
+            every sample, and keep them in the ledger.
         seed: Draws the neighbours. By default the Recorder's.
         batch_size: Inputs per call of the model; by default chosen for the device.
         every_n_epochs: As for every callback.
@@ -79,12 +82,13 @@ class Anchors(Prober):
         prove: bool = False,
         tolerance: float | None = None,
         samples: Scope = "probes",
+        max_errors: int | None = None,
         seed: int | None = None,
         batch_size: int | None = None,
         every_n_epochs: int = 1,
         name: str | None = None,
     ) -> None:
-        super().__init__(samples, every_n_epochs, name)
+        super().__init__(samples, every_n_epochs, name, max_errors)
         check_queries("budget", budget, LEAST_BUDGET)
         self.masker, self.budget, self.seed, self.tolerance = masker, budget, seed, tolerance
         self.options: dict[str, Any] = {
@@ -116,26 +120,30 @@ class Anchors(Prober):
         rows = [_figures(anchor) for anchor in self._anchors(model, inputs, context)]
         return {name: np.array([row[name] for row in rows]) for name in _FIGURES}
 
+    def explain_samples(
+        self, model: TaskModel, inputs: Any, samples: list[Sample], current: Pass
+    ) -> list[dict[str, Any]]:
+        return [
+            {
+                **_figures(anchor),
+                "rule": str(anchor),
+                "rule_coverage": anchor.coverage,
+                "lower_bound": anchor.lower_bound,
+                "samples": anchor.samples,
+                "conditions": anchor.conditions if anchor.found else None,
+                "card": anchor.card(card_title(current, probe), current.space),
+            }
+            for probe, anchor in zip(
+                samples, self._anchors(model, inputs, self.context(inputs, current)), strict=True
+            )
+        ]
+
     def finish(self, current: Pass) -> None:
         super().finish(current)
 
-        def explain(model: TaskModel, inputs: Any, probes: list[Sample]) -> list[dict[str, Any]]:
-            return [
-                {
-                    **_figures(anchor),
-                    "rule": str(anchor),
-                    "rule_coverage": anchor.coverage,
-                    "lower_bound": anchor.lower_bound,
-                    "samples": anchor.samples,
-                    "conditions": anchor.conditions if anchor.found else None,
-                    "card": anchor.card(card_title(current, probe), current.space),
-                }
-                for probe, anchor in zip(
-                    probes, self._anchors(model, inputs, self.context(inputs, current)), strict=True
-                )
-            ]
-
-        current.state(self.name, _Found).rows = self.share(current.probes, explain, current)
+        current.state(self.name, _Found).rows = self.share(
+            current.probes, partial(self.explain_samples, current=current), current
+        )
 
     def report(self, current: Pass) -> Report:
         found, probes = current.state(self.name, _Found).rows, current.probes
@@ -155,16 +163,18 @@ class Anchors(Prober):
             "predictions": np.array([probe.prediction for probe in probes]),
             "conditions": np.array([json.dumps(row["conditions"]) for row in found]),
         }
-        rows = [
-            {"id": probe.id, "label": current.class_name(probe.label)}
-            | {name: row[name] for name in ("rule", "precision", "samples", "lower_bound", "proven")}
-            | {"coverage": row["rule_coverage"]}
-            for probe, row in zip(probes, found, strict=True)
-        ]
+        rows = _rows(zip(probes, found, strict=True), current)
         report.evidence = {f"cards/{probe.id}": row["card"] for probe, row in zip(probes, found, strict=True)}
         self._add_changes(report, rows, current)
         caption = f"Each probe's anchor at a precision of {self.options['threshold']:g}."
         report.tables["rules"] = Table(caption, pa.Table.from_pylist(rows))
+        if self.samples == "errors":
+            errors = self.errors(current)
+            report.tables["errors"] = Table(
+                "Each error's anchor.", pa.Table.from_pylist(_rows(errors, current))
+            )
+            report.arrays["errors/ids"] = np.array([sample.id for sample, _ in errors])
+            report.evidence |= {f"errors/cards/{sample.id}": row["card"] for sample, row in errors}
         note = "While the rule is met, the prediction holds, whatever the rest is."
         report.figures["cards"] = Deck(
             f"Anchors, epoch {current.epoch}", note, [row["card"] for row in found[:SHOWN_CARDS]]
@@ -207,6 +217,15 @@ class Anchors(Prober):
             "flip_rate": mean_of_defined(flips),
         }
         rows.sort(key=lambda row: -np.nan_to_num(row["drift"], nan=-1))
+
+
+def _rows(found: Iterable[tuple[Sample, dict[str, Any]]], current: Pass) -> list[dict[str, Any]]:
+    return [
+        {"id": sample.id, "label": current.class_name(sample.label)}
+        | {name: row[name] for name in ("rule", "precision", "samples", "lower_bound", "proven")}
+        | {"coverage": row["rule_coverage"]}
+        for sample, row in found
+    ]
 
 
 def _by_probe(arrays: Mapping[str, np.ndarray]) -> dict[tuple[str, int], tuple[list[str] | None, int]]:

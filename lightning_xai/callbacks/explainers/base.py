@@ -1,6 +1,5 @@
 """What all explainers share: maps of the probes, their drift, and their share in named regions."""
 
-import math
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,12 +7,13 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from lightning_xai.callbacks.explainers.filmstrips import MOST_FRAMES, filmstrip
+from lightning_xai.callbacks.explainers.aims import Aim, Wanted
+from lightning_xai.callbacks.explainers.errors import SHOWN_ERRORS, error_report, small
+from lightning_xai.callbacks.explainers.filmstrips import MOST_FRAMES, filmstrips, probe_table
 from lightning_xai.callbacks.explainers.history import (
     MEASURES,
     MOST_ROWS,
@@ -24,7 +24,6 @@ from lightning_xai.callbacks.explainers.history import (
     most_moved,
 )
 from lightning_xai.callbacks.explainers.regions import region_report
-from lightning_xai.callbacks.galleries import answer
 from lightning_xai.callbacks.probing import (
     SHOWN_CARDS,
     Context,
@@ -37,12 +36,12 @@ from lightning_xai.callbacks.recorder import recorder_of
 from lightning_xai.engine.passes import Pass
 from lightning_xai.engine.samples import Batch, Sample
 from lightning_xai.functional.drift import is_empty, region_share
-from lightning_xai.functional.explanation import Explanation, PartsExplanation
+from lightning_xai.functional.explanation import Explanation, PartsExplanation, Target
 from lightning_xai.model.devices import fetch, lasting_copy
 from lightning_xai.model.inputs import map_shape
 from lightning_xai.records import ledger
 from lightning_xai.records.names import check_count, escape
-from lightning_xai.records.report import Deck, Report, Table
+from lightning_xai.records.report import Deck, Report
 from lightning_xai.records.run import StoredPass, evenly_spaced
 from lightning_xai.tasks.base import TaskModel
 
@@ -57,10 +56,13 @@ class Explainer(Prober):
     """The base of the callbacks that make a map per sample.
 
     Args:
-        samples: `"probes"`, or `"all"` to take the empty rate and the region shares over every sample, and
-            keep them in the ledger. Drift and pictures are always of the probes.
-        target: The class or the output to explain for every sample. By default it follows from each
-            sample's labels, which, unlike its prediction, are the same in every epoch.
+        samples: `"probes"`; `"errors"`, to explain the errors too; or `"all"`, to take the empty rate and the
+            region shares over every sample, and keep them in the ledger. Drift is always of the probes.
+        target: `"label"`, the default, which is the same in every epoch; `"prediction"`; `"contrast"`, the
+            prediction's score less the label's, or the runner-up's where it is right; a class or an output,
+            by index or name; or a function from the model's outputs to a score per sample.
+        error_target: The `target` of a classifier's errors, if it is to be another.
+        max_errors: The most errors to explain. By default 1,000, and all further ones that have a picture.
         pinned: The epoch whose maps `drift_pinned` compares with: the first explained one from this on.
         every_n_epochs: As for every callback.
         name: As for every callback.
@@ -70,22 +72,23 @@ class Explainer(Prober):
         self,
         *,
         samples: Scope = "probes",
-        target: int | None = None,
+        target: Wanted = None,
+        error_target: Wanted = None,
+        max_errors: int | None = None,
         pinned: int = 0,
         every_n_epochs: int = 1,
         name: str | None = None,
     ) -> None:
-        super().__init__(samples, every_n_epochs, name)
+        super().__init__(samples, every_n_epochs, name, max_errors)
         check_count("pinned", pinned, 0)
-        if target is not None:
-            check_count("target", target, 0)
-        self.target, self.pinned = target, pinned
+        self.aim, self.pinned = Aim(target), pinned
+        self._error_aim = Aim(target if error_target is None else error_target)
 
     def explain(
         self,
         model: TaskModel,
         inputs: Tensor,
-        target: Tensor,
+        target: Target | None,
         regions: Mapping[str, Tensor],
         context: Context,
     ) -> tuple[Explanation, dict[str, Tensor]]:
@@ -104,16 +107,6 @@ class Explainer(Prober):
         """Report on what the maps have in common."""
         return Report()
 
-    def explained(self, current: Pass) -> str:
-        """Return in words what its maps are about."""
-        if self.target is None:
-            return current.kind.explained
-        return (
-            f"output {self.target}"
-            if current.task == "regression"
-            else f"class {current.class_name(self.target)}"
-        )
-
     def scalar_names(self, trainer: Trainer) -> list[str]:
         recorder = recorder_of(trainer)
         regions = [
@@ -123,11 +116,18 @@ class Explainer(Prober):
         return ["empty_rate", *moved, *regions]
 
     def _run(
-        self, model: TaskModel, inputs: Any, labels: Tensor, regions: Mapping[str, Tensor], context: Context
+        self,
+        model: TaskModel,
+        inputs: Any,
+        labels: Tensor,
+        regions: Mapping[str, Tensor],
+        context: Context,
+        aim: Aim | None = None,
     ) -> tuple[Explanation, dict[str, Tensor]]:
-        target = model.task.aim(labels, self.target)
+        model, target = (aim or self.aim).at(model, labels, context.class_names)
         explanation, figures = self.explain(model, inputs, target, regions, context)
-        figures = {"empty": is_empty(explanation.values), **figures}
+        score = model.task.score(explanation.logits, explanation.target, "probability")
+        figures = {"score": score, "empty": is_empty(explanation.values), **figures}
         for name, mask in regions.items():
             figures[f"region/{escape(name)}"] = region_share(explanation.values, mask, map_shape(inputs))
         return explanation, figures
@@ -138,7 +138,10 @@ class Explainer(Prober):
         return self._run(model, inputs, labels, regions, context)[1]
 
     def measure(self, batch: Batch, current: Pass) -> Mapping[str, Any]:
-        if self.samples == "probes" or current.rehearsal or self.uses_masker(current):
+        if self.samples == "errors" and current.has_pictures:
+            order = -batch.results.confidence if batch.severity is None else batch.severity
+            current.reservoir(f"{self.name}/shown", SHOWN_ERRORS, use="show").offer(batch, batch.wrong, order)
+        if self.samples != "all" or current.rehearsal or self.uses_masker(current):
             return super().measure(batch, current)
         context = self.context(batch.inputs, current)
         return self._keep_probes(
@@ -152,30 +155,26 @@ class Explainer(Prober):
         state, probes = current.state(self.name, _Maps), current.probes
         state.early = {one.place: state.early[one.place] for one in probes if one.place in state.early}
         if new := {one.place[1]: one for one in probes if one.place[0] == batch.origin[2]}:
-            explained = self._explained(batch.model, result, figures, new, current)
+            explained = self._explained(result, figures, new, current)
             state.early |= {one.place: own for one, own in zip(new.values(), explained, strict=True)}
         return figures
 
     def _explained(
         self,
-        model: TaskModel,
         result: Explanation,
         figures: Mapping[str, Tensor],
         probes: Mapping[int, Sample],
         current: Pass,
     ) -> list[Explained]:
         """Return what is kept of some rows of a result, given the probe of each."""
-        maps, scores, *columns = fetch(
+        maps, *columns = fetch(
             torch.stack([result.values[row] for row in probes]).float(),
-            model.task.score(result.logits, result.target, "probability"),
             *figures.values(),
         )
         explained = []
         for (row, probe), values in zip(probes.items(), lasting_copy(maps).numpy(), strict=True):
             own = {name: float(column[row]) for name, column in zip(figures, columns, strict=True)}
-            one = Explained(
-                probe.id, values, probe.label, probe.prediction, float(scores[row]), probe.loss, own
-            )
+            one = Explained(probe.id, values, probe.label, probe.prediction, own["score"], probe.loss, own)
             if isinstance(result, PartsExplanation):
                 shown = not current.has_pictures or probe.id in {
                     first.id for first in current.probes[:SHOWN_CARDS]
@@ -192,6 +191,20 @@ class Explainer(Prober):
             explained.append(one)
         return explained
 
+    def _explain(
+        self, model: TaskModel, inputs: Any, samples: list[Sample], current: Pass, aim: Aim
+    ) -> list[Explained]:
+        found = self._run(model, inputs, *labels_and_regions(samples), self.context(inputs, current), aim)
+        return self._explained(*found, dict(enumerate(samples)), current)
+
+    def _aim_at_errors(self, current: Pass) -> Aim:
+        return self._error_aim if current.classifies else self.aim
+
+    def explain_samples(
+        self, model: TaskModel, inputs: Any, samples: list[Sample], current: Pass
+    ) -> list[Explained]:
+        return list(map(small, self._explain(model, inputs, samples, current, self._aim_at_errors(current))))
+
     def finish(self, current: Pass) -> None:
         super().finish(current)
         early = current.state(self.name, _Maps).early
@@ -199,9 +212,7 @@ class Explainer(Prober):
         def explain(model: TaskModel, inputs: Any, probes: list[Sample]) -> list[Explained]:
             if all(probe.place in early for probe in probes):
                 return [early[probe.place] for probe in probes]
-            context = self.context(inputs, current)
-            result, figures = self._run(model, inputs, *labels_and_regions(probes), context)
-            return self._explained(model, result, figures, dict(enumerate(probes)), current)
+            return self._explain(model, inputs, probes, current, self.aim)
 
         explained = self.share(current.probes, explain, current)
         current.state(self.name, _Maps).probes = {
@@ -217,6 +228,13 @@ class Explainer(Prober):
         report.include(self.across_samples(figures, now, current))
         self._add_history(report, current, now)
         report.arrays = now.arrays()  # only now, when the earlier maps are no longer in memory
+        if self.samples == "errors":
+            errors, whose = (
+                [one for _, one in self.errors(current)],
+                self._aim_at_errors(current).in_words(current),
+            )
+            shown = current.kept(f"{self.name}/shown")
+            report.include(error_report(current, self.title(), whose, self.signed, errors, shown))
         return report
 
     def _add_history(self, report: Report, current: Pass, now: Frame) -> None:
@@ -234,14 +252,17 @@ class Explainer(Prober):
                 moves = found if entry is latest else moves
                 frames[entry["location"]] = frame = frame.only([*drawn, *most_moved(moves)])  # one at a time
         previous = latest and frames.get(latest["location"])
-        report.tables["probes"] = self._probe_table(current, now, moves)
+        report.tables["probes"] = probe_table(self.title(), current, now, moves)
         report.evidence |= {f"cards/{key}": probe.card for key, probe in now.probes.items() if probe.card}
         if cards := [probe.card for probe in now.probes.values() if probe.card][:SHOWN_CARDS]:
             note = "Red raises the score, and blue lowers it." if self.signed else "Longer matters more."
             report.figures["cards"] = Deck(f"{self.title()}, epoch {current.epoch}", note, cards)
         if current.has_pictures:
             strip = [frames[entry["location"]] for entry in shown if entry["location"] in frames]
-            self._add_filmstrips(report, current, [*strip, now], previous or None, moves)
+            whose = self.aim.in_words(current)
+            report.include(
+                filmstrips(self.title(), whose, self.signed, current, [*strip, now], previous or None, moves)
+            )
 
     def _pinned(self, history: Sequence[dict[str, Any]]) -> dict[str, Any] | None:
         return next((entry for entry in history if entry["epoch"] >= self.pinned), None)
@@ -279,53 +300,3 @@ class Explainer(Prober):
             mean = mean_of_defined([move[name] for move in moves.values()])
             report.scalars |= {name + suffix: mean for suffix in suffixes}
         return moves
-
-    def _probe_table(self, current: Pass, now: Frame, moves: Mapping[str, Mapping[str, float]]) -> Table:
-        rows: list[dict[str, Any]] = []
-        for key, probe in now.probes.items():
-            row = {
-                "id": probe.id,
-                "label": current.class_name(probe.label),
-                "prediction": answer(current, probe.prediction, probe.loss),
-            }
-            move = moves.get(key, {})
-            figures = {name: move.get(name, math.nan) for name in MEASURES if moves}
-            flags = ({"flipped": bool(move.get("flip_rate"))} if current.classifies else {}) | {
-                "empty": bool(probe.figures["empty"])
-            }
-            strongest = {} if probe.strongest is None else {"strongest": probe.strongest}
-            rows.append({**row, **figures, **flags, **strongest})
-        rows.sort(key=lambda row: -np.nan_to_num(row.get("drift", 0), nan=-1))
-        order = (
-            "those that moved most since the previous pass first"
-            if moves
-            else "with no earlier pass to compare"
-        )
-        return Table(f"{self.title()} of the probes, {order}.", pa.Table.from_pylist(rows))
-
-    def _add_filmstrips(
-        self,
-        report: Report,
-        current: Pass,
-        frames: list[Frame],
-        previous: Frame | None,
-        moves: Mapping[str, Mapping[str, float]],
-    ) -> None:
-        title = self.title()
-        whose = self.explained(current)
-        key = "Red speaks for it, blue against." if self.signed else "Bright matters most."
-        note = f"Maps {'and probability ' * current.classifies}of {whose}; → is the prediction. {key}"
-        report.figures["filmstrip"] = filmstrip(
-            current, f"{title} over the epochs", note, current.probes[:MOST_ROWS], frames, self.signed
-        )
-        if previous and (drifts := most_moved(moves)):
-            probes = {str(probe.id): probe for probe in current.probes}
-            report.figures["moved_most"] = filmstrip(
-                current,
-                f"{title}: the probes that moved most",
-                note,
-                [probes[key] for key in drifts],
-                [previous, frames[-1]],
-                self.signed,
-                drifts,
-            )

@@ -1,15 +1,20 @@
-"""Filmstrips: a row per probe; the input, and then its map in successive passes."""
+"""How the probes' maps have changed: as filmstrips of a row per probe, and as a table."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
-from lightning_xai.callbacks.explainers.history import Frame
-from lightning_xai.callbacks.galleries import identity_lines, prediction_thumbnail
+import numpy as np
+import pyarrow as pa
+
+from lightning_xai.callbacks.explainers.history import MEASURES, MOST_ROWS, Frame, most_moved
+from lightning_xai.callbacks.galleries import answer, identity_lines, prediction_thumbnail
 from lightning_xai.engine.passes import Pass
 from lightning_xai.engine.samples import Sample
 from lightning_xai.functional.drift import is_empty
-from lightning_xai.records.report import Sheet, Thumbnail
-from lightning_xai.render.heat import overlay
+from lightning_xai.records.report import Report, Sheet, Table, Thumbnail
+from lightning_xai.render.heat import colour_key, overlay
 from lightning_xai.render.pictures import outlined, picture
 
 MOST_FRAMES = 5
@@ -52,3 +57,56 @@ def filmstrip(
     if regions := current.settings.reader.regions:
         note += f" Outlined: {', '.join(regions)}."
     return Sheet(title, note, rows, ["", "input", *(f"epoch {frame.epoch}" for frame in frames)])
+
+
+def filmstrips(
+    title: str,
+    whose: str,
+    signed: bool,
+    current: Pass,
+    frames: list[Frame],
+    previous: Frame | None,
+    moves: Mapping[str, Mapping[str, float]],
+) -> Report:
+    """Return the strip of the first probes over the passes, and that of those which have moved most."""
+    report = Report()
+    key = colour_key(signed)
+    note = f"Maps {'and probability ' * current.classifies}of {whose}; → is the prediction. {key}"
+    report.figures["filmstrip"] = filmstrip(
+        current, f"{title} over the epochs", note, current.probes[:MOST_ROWS], frames, signed
+    )
+    if previous and (drifts := most_moved(moves)):
+        probes = {str(probe.id): probe for probe in current.probes}
+        report.figures["moved_most"] = filmstrip(
+            current,
+            f"{title}: the probes that moved most",
+            note,
+            [probes[key] for key in drifts],
+            [previous, frames[-1]],
+            signed,
+            drifts,
+        )
+    return report
+
+
+def probe_table(title: str, current: Pass, now: Frame, moves: Mapping[str, Mapping[str, float]]) -> Table:
+    """Return a row per probe, with how far its map has moved."""
+    rows: list[dict[str, Any]] = []
+    for key, probe in now.probes.items():
+        row = {
+            "id": probe.id,
+            "label": current.class_name(probe.label),
+            "prediction": answer(current, probe.prediction, probe.loss),
+        }
+        move = moves.get(key, {})
+        figures = {name: move.get(name, math.nan) for name in MEASURES if moves}
+        flags = ({"flipped": bool(move.get("flip_rate"))} if current.classifies else {}) | {
+            "empty": bool(probe.figures["empty"])
+        }
+        strongest = {} if probe.strongest is None else {"strongest": probe.strongest}
+        rows.append({**row, **figures, **flags, **strongest})
+    rows.sort(key=lambda row: -np.nan_to_num(row.get("drift", 0), nan=-1))
+    order = (
+        "those that moved most since the previous pass first" if moves else "with no earlier pass to compare"
+    )
+    return Table(f"{title} of the probes, {order}.", pa.Table.from_pylist(rows))

@@ -13,7 +13,7 @@ from lightning_xai.callbacks.probing import Context
 from lightning_xai.engine.passes import Pass
 from lightning_xai.engine.ranks import gather
 from lightning_xai.engine.samples import Batch
-from lightning_xai.functional.explanation import Explanation
+from lightning_xai.functional.explanation import Explanation, Target
 from lightning_xai.functional.gradients.grad_cam import VARIANT_NAMES, Variant, faithful_variant, grad_cam
 from lightning_xai.model.compat import is_compiled
 from lightning_xai.model.isolation import hooked
@@ -51,7 +51,7 @@ class GradCAM(Explainer):
             cancel the gradients of this model's head, and then HiResCAM. The choice is made once per run,
             and the captions name it.
         batch_size: Samples per call of the model; by default chosen for the device.
-        **shared: `samples`, `target`, `pinned`, `every_n_epochs` and `name`, as for every explainer.
+        **shared: `samples`, `target` and the other arguments of every `Explainer`.
     """
 
     kind, default_name = "GradCAM", "grad_cam"
@@ -92,7 +92,7 @@ class GradCAM(Explainer):
         self,
         model: TaskModel,
         inputs: Tensor,
-        target: Tensor,
+        target: Target | None,
         regions: Mapping[str, Tensor],
         context: Context,
     ) -> tuple[Explanation, dict[str, Tensor]]:
@@ -123,8 +123,8 @@ class GradCAM(Explainer):
         return hooked({head.layer: keep})
 
     def measure(self, batch: Batch, current: Pass) -> Mapping[str, Any]:
-        if self.samples == "probes":
-            return {}
+        if self.samples != "all":
+            return super().measure(batch, current)
         search = current.state(self.name, _HeadSearch)
         if not search.done:
             search.done = True

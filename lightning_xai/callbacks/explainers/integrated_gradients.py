@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lightning_xai.callbacks.explainers.base import Explainer
 from lightning_xai.callbacks.probing import Context
-from lightning_xai.functional.explanation import Explanation
+from lightning_xai.functional.explanation import Explanation, Target
 from lightning_xai.functional.gradients.averaged import integrated_gradients
 from lightning_xai.records.names import check_count
 from lightning_xai.records.report import Report
@@ -23,7 +23,7 @@ class IntegratedGradients(Explainer):
         baseline: As in `functional.integrated_gradients`.
         steps: Gradients per probe.
         batch_size: Inputs per call of the model; by default chosen for the device.
-        **shared: `samples`, `target`, `pinned`, `every_n_epochs` and `name`, as for every explainer.
+        **shared: `samples`, `target` and the other arguments of every `Explainer`.
     """
 
     kind, default_name = "IntegratedGradients", "integrated_gradients"
@@ -46,7 +46,7 @@ class IntegratedGradients(Explainer):
         self,
         model: TaskModel,
         inputs: Tensor,
-        target: Tensor,
+        target: Target | None,
         regions: Mapping[str, Tensor],
         context: Context,
     ) -> tuple[Explanation, dict[str, Tensor]]:

@@ -11,7 +11,7 @@ from lightning_xai.callbacks.explainers.base import Explainer
 from lightning_xai.callbacks.explainers.history import mean_of_defined
 from lightning_xai.callbacks.probing import Context
 from lightning_xai.engine.passes import Pass
-from lightning_xai.functional.explanation import Explanation
+from lightning_xai.functional.explanation import Explanation, Target
 from lightning_xai.functional.perturbation.lime import check_options, lime
 from lightning_xai.maskers.base import Masker
 from lightning_xai.records.report import Report
@@ -31,7 +31,7 @@ class LIME(Explainer):
         kernel_width: As in `functional.lime`.
         seed: Draws the neighbours. By default the Recorder's.
         batch_size: Inputs per call of the model; by default chosen for the device.
-        **shared: `samples`, `target`, `pinned`, `every_n_epochs` and `name`, as for every explainer.
+        **shared: `samples`, `target` and the other arguments of every `Explainer`.
     """
 
     kind, default_name = "LIME", "lime"
@@ -69,7 +69,12 @@ class LIME(Explainer):
         return [*super().scalar_names(trainer), "fit", "noise"]
 
     def explain(
-        self, model: TaskModel, inputs: Any, target: Tensor, regions: Mapping[str, Tensor], context: Context
+        self,
+        model: TaskModel,
+        inputs: Any,
+        target: Target | None,
+        regions: Mapping[str, Tensor],
+        context: Context,
     ) -> tuple[Explanation, dict[str, Tensor]]:
         result = lime(
             model,

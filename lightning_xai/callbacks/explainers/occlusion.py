@@ -15,7 +15,7 @@ from lightning_xai.callbacks.explainers.history import mean_of_defined
 from lightning_xai.callbacks.probing import Context
 from lightning_xai.callbacks.recorder import recorder_of
 from lightning_xai.engine.passes import Pass
-from lightning_xai.functional.explanation import Explanation
+from lightning_xai.functional.explanation import Explanation, Target
 from lightning_xai.functional.perturbation.occlusion import occlusion, region_combinations
 from lightning_xai.maskers.base import Masker
 from lightning_xai.records.names import check_choice, escape
@@ -39,7 +39,7 @@ class Occlusion(Explainer):
         score: `"logit"` or `"probability"`.
         masker: Hide its parts, and no windows. Texts and rows go through the Recorder's masker by default.
         batch_size: Inputs per call of the model; by default chosen for the device.
-        **shared: `samples`, `target`, `pinned`, `every_n_epochs` and `name`, as for every explainer.
+        **shared: `samples`, `target` and the other arguments of every `Explainer`.
     """
 
     kind, default_name = "Occlusion", "occlusion"
@@ -80,7 +80,7 @@ class Occlusion(Explainer):
         self,
         model: TaskModel,
         inputs: Tensor,
-        target: Tensor,
+        target: Target | None,
         regions: Mapping[str, Tensor],
         context: Context,
     ) -> tuple[Explanation, dict[str, Tensor]]:

@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from lightning_xai.callbacks.explainers.base import Explainer
 from lightning_xai.callbacks.probing import Context
 from lightning_xai.engine.passes import Pass
-from lightning_xai.functional.explanation import Explanation, PartsExplanation
+from lightning_xai.functional.explanation import Explanation, PartsExplanation, Target
 from lightning_xai.functional.gradients.saliency import saliency
 from lightning_xai.records.columns import to_numpy
 from lightning_xai.records.names import check_choice
@@ -23,7 +23,7 @@ class Saliency(Explainer):
     Args:
         score: `"logit"` or `"probability"`.
         batch_size: Samples per call of the model; by default chosen for the device.
-        **shared: `samples`, `target`, `pinned`, `every_n_epochs` and `name`, as for every explainer.
+        **shared: `samples`, `target` and the other arguments of every `Explainer`.
     """
 
     kind, default_name = "Saliency", "saliency"
@@ -40,7 +40,7 @@ class Saliency(Explainer):
         self,
         model: TaskModel,
         inputs: Tensor,
-        target: Tensor,
+        target: Target | None,
         regions: Mapping[str, Tensor],
         context: Context,
     ) -> tuple[Explanation, dict[str, Tensor]]:

@@ -16,7 +16,7 @@ from lightning_xai.callbacks.explainers.base import Explainer
 from lightning_xai.callbacks.explainers.history import Frame, mean_of_defined
 from lightning_xai.callbacks.probing import Context
 from lightning_xai.engine.passes import Pass
-from lightning_xai.functional.explanation import Explanation
+from lightning_xai.functional.explanation import Explanation, Target
 from lightning_xai.functional.perturbation.masking import check_queries
 from lightning_xai.functional.perturbation.shap import shap
 from lightning_xai.maskers.base import Masker
@@ -38,7 +38,7 @@ class SHAP(Explainer):
         num_samples: As in `functional.shap`.
         seed: Draws the masks. By default the Recorder's.
         batch_size: Inputs per call of the model; by default chosen for the device.
-        **shared: `samples`, `target`, `pinned`, `every_n_epochs` and `name`, as for every explainer.
+        **shared: `samples`, `target` and the other arguments of every `Explainer`.
     """
 
     kind, default_name = "SHAP", "shap"
@@ -67,7 +67,12 @@ class SHAP(Explainer):
         return [*super().scalar_names(trainer), "noise", "importance/{}"]
 
     def explain(
-        self, model: TaskModel, inputs: Any, target: Tensor, regions: Mapping[str, Tensor], context: Context
+        self,
+        model: TaskModel,
+        inputs: Any,
+        target: Target | None,
+        regions: Mapping[str, Tensor],
+        context: Context,
     ) -> tuple[Explanation, dict[str, Tensor]]:
         result = shap(
             model,
@@ -104,7 +109,7 @@ class SHAP(Explainer):
             values = FeatureValues(columns, len(figures["noise"]))
         else:
             values = FeatureValues.of((one.features, one.values, one.values * math.nan) for one in each)
-        importance, whose = values.importance(), f"for {self.explained(current)}"
+        importance, whose = values.importance(), f"for {self.aim.in_words(current)}"
         swarm = values.swarm(f"SHAP values {whose}, epoch {current.epoch}")
         report.figures["beeswarm"] = report.evidence["beeswarm"] = swarm
         report.tables["importance"] = Table(

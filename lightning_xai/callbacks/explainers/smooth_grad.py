@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lightning_xai.callbacks.explainers.base import Explainer
 from lightning_xai.callbacks.probing import Context
-from lightning_xai.functional.explanation import Explanation
+from lightning_xai.functional.explanation import Explanation, Target
 from lightning_xai.functional.gradients.averaged import smooth_grad
 from lightning_xai.records.names import check_count
 from lightning_xai.tasks.base import TaskModel
@@ -20,7 +20,7 @@ class SmoothGrad(Explainer):
         num_samples: Gradients per probe.
         std: As in `functional.smooth_grad`.
         batch_size: Inputs per call of the model; by default chosen for the device.
-        **shared: `samples`, `target`, `pinned`, `every_n_epochs` and `name`, as for every explainer.
+        **shared: `samples`, `target` and the other arguments of every `Explainer`.
     """
 
     kind, default_name = "SmoothGrad", "smooth_grad"
@@ -39,7 +39,7 @@ class SmoothGrad(Explainer):
         self,
         model: TaskModel,
         inputs: Tensor,
-        target: Tensor,
+        target: Target | None,
         regions: Mapping[str, Tensor],
         context: Context,
     ) -> tuple[Explanation, dict[str, Tensor]]:

@@ -10,7 +10,7 @@ function Gallery({ question, prefixes = [] }) {
     ${!samples.length && html`<${Empty}>There are none.<//>`}
     <div class="gallery">${samples.map((sample) => html`
       <figure class="sample ${sample.text ? "prose" : ""}">
-        ${sample.picture && html`<img src=${source(sample.picture)} alt="" />`}
+        ${[sample.picture, sample.map].map((picture) => picture && html`<img src=${source(picture)} alt="" />`)}
         ${sample.text && html`<blockquote>${sample.text}</blockquote>`}
         <figcaption>
           <span class="note">id ${sample.id}</span><span>${sample.label}</span>

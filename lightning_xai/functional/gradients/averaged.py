@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_xai.functional.explanation import Classes, Explanation
+from lightning_xai.functional.explanation import Explanation, Target
 from lightning_xai.maskers.fills import Fill, fill_for
 from lightning_xai.model.batching import choose_batch_size, in_batches, logits_in_batches
 from lightning_xai.model.gradients import input_gradient
@@ -17,6 +17,7 @@ from lightning_xai.model.predictor import Model
 from lightning_xai.model.speedups.tuning import tuned
 from lightning_xai.records.names import check_count
 from lightning_xai.tasks.base import TaskModel, TaskName
+from lightning_xai.tasks.targets import aimed
 from lightning_xai.tasks.wrapping import task_model
 
 
@@ -40,7 +41,7 @@ class _Averager:
         self,
         model: TaskModel,
         inputs: Tensor | np.ndarray,
-        target: Classes | None,
+        target: Target | None,
         count: int,
         batch_size: int | None,
     ) -> None:
@@ -79,7 +80,7 @@ class _Averager:
 def integrated_gradients(
     model: Model,
     inputs: Tensor | np.ndarray,
-    target: Classes | None = None,
+    target: Target | None = None,
     *,
     baseline: Fill = 0.0,
     steps: int = 50,
@@ -105,7 +106,8 @@ def integrated_gradients(
         [[3.0, 3.0]]
     """
     check_count("steps", steps)
-    with (wrapped := task_model(model, task)).observed():
+    wrapped, target = aimed(task_model(model, task), target)
+    with wrapped.observed():
         averager = _Averager(wrapped, inputs, target, steps, batch_size)
         end, start = averager.inputs, fill_for(averager.inputs, baseline, "baseline")
         nodes, weights = (
@@ -128,7 +130,7 @@ def integrated_gradients(
 def smooth_grad(
     model: Model,
     inputs: Tensor | np.ndarray,
-    target: Classes | None = None,
+    target: Target | None = None,
     *,
     num_samples: int = 25,
     std: float | None = None,
@@ -151,7 +153,8 @@ def smooth_grad(
         batch_size: As in `saliency`.
     """
     check_count("num_samples", num_samples)
-    with (wrapped := task_model(model, task)).observed():
+    wrapped, target = aimed(task_model(model, task), target)
+    with wrapped.observed():
         averager = _Averager(wrapped, inputs, target, num_samples, batch_size)
         reseed(seed)
         noise = torch.randn(num_samples, *(clean := averager.inputs).shape[1:], device=clean.device).to(clean)

@@ -9,13 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_xai.functional.explanation import Classes, Explanation, explain_in_batches
+from lightning_xai.functional.explanation import Classes, Explanation, Target, explain_in_batches
 from lightning_xai.model.layers import Layer, find_sites, read_sites
 from lightning_xai.model.predictor import Model
 from lightning_xai.model.sites import Site
 from lightning_xai.model.speedups.tuning import tuned
 from lightning_xai.records.names import check_choice
 from lightning_xai.tasks.base import TaskModel, TaskName
+from lightning_xai.tasks.targets import aimed
 from lightning_xai.tasks.wrapping import task_model
 
 Variant = Literal["grad_cam", "hires_cam", "grad_cam++"]
@@ -53,7 +54,7 @@ _WEIGHTS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 def grad_cam(
     model: Model,
     inputs: Tensor | np.ndarray,
-    target: Classes | None = None,
+    target: Target | None = None,
     *,
     layer: Layer | Sequence[Layer] | None = None,
     variant: Variant | None = None,
@@ -84,7 +85,7 @@ def grad_cam(
         >>> list(grad_cam(resnet18(), torch.rand(2, 3, 64, 64)).layers)
         ['layer4']
     """
-    wrapped = task_model(model, task)
+    wrapped, target = aimed(task_model(model, task), target)
     variant = variant or ("hires_cam" if wrapped.task.name in _LOCAL_TASKS else "grad_cam")
     check_choice("variant", variant, _WEIGHTS)
 

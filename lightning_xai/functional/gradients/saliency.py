@@ -3,19 +3,20 @@
 import numpy as np
 from torch import Tensor
 
-from lightning_xai.functional.explanation import Classes, Explanation, explain_in_batches
+from lightning_xai.functional.explanation import Explanation, Target, explain_in_batches
 from lightning_xai.model.gradients import embedding_gradient, input_gradient
 from lightning_xai.model.inputs import kind_of
 from lightning_xai.model.predictor import Model
 from lightning_xai.model.speedups.tuning import tuned
 from lightning_xai.tasks.base import Score, TaskModel, TaskName
+from lightning_xai.tasks.targets import aimed
 from lightning_xai.tasks.wrapping import task_model
 
 
 def saliency(
     model: Model,
     inputs: Tensor | np.ndarray,
-    target: Classes | None = None,
+    target: Target | None = None,
     *,
     score: Score = "logit",
     task: TaskName = "classification",
@@ -28,7 +29,8 @@ def saliency(
     Args:
         model: A module or differentiable function that returns logits or probabilities.
         inputs: A batch as the model reads it, (N, C, H, W) for images.
-        target: The class to explain, for all samples or for each; by default the predicted one.
+        target: The class to explain, for all samples or for each; by default the predicted one. Or a
+            class's name, a `Versus`, or a function from the model's outputs to a score per sample.
         score: `"logit"` or `"probability"`.
         task: `"classification"`, `"regression"`, `"segmentation"` or `"detection"`. `docs/tasks.md` says what
             the model returns for each, and what `target` and `labels` are.
@@ -52,7 +54,7 @@ def saliency(
         )
         return [values, own.target(classes, logits), logits]
 
-    wrapped = task_model(model, task)
+    wrapped, target = aimed(task_model(model, task), target)
     with wrapped.observed():
         wrapped, inputs = wrapped.accept(inputs)
         if kind_of(inputs) != "integers":

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_xai.functional.explanation import Classes, PartsExplanation
+from lightning_xai.functional.explanation import PartsExplanation, Target
 from lightning_xai.functional.perturbation.masking import Masked, check_queries, masked
 from lightning_xai.functional.perturbation.surrogate import SELECTIONS, Fit, Surrogate
 from lightning_xai.maskers.base import Masker, Masks, Parts
@@ -65,7 +65,7 @@ def lime(
     model: Model,
     inputs: Any,
     masker: Masker | None = None,
-    target: Classes | None = None,
+    target: Target | None = None,
     *,
     num_samples: int | None = None,
     num_features: int | None = None,
@@ -106,7 +106,7 @@ def lime(
         [('good', 0.7616)]
     """
     check_options(num_samples, num_features, selection, kernel_width)
-    with masked(model, inputs, masker, target, task, outputs, batch_size) as batch:
+    with masked(model, inputs, masker, target, task, outputs, batch_size, class_names) as batch:
         further, read = as_classes(also, "also").tolist(), batch.model.task
         if not read.graded:
             check_classes(torch.tensor(further), count_classes(batch.logits), "also")

@@ -1,6 +1,6 @@
 """The first step of every method that works through a masker."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_xai.functional.explanation import Classes
+from lightning_xai.functional.explanation import Target
 from lightning_xai.maskers.base import Masker, Parts
 from lightning_xai.maskers.image.masker import ImageMasker
 from lightning_xai.maskers.tabular.masker import TabularMasker
@@ -23,6 +23,7 @@ from lightning_xai.model.speedups.tuning import tuned
 from lightning_xai.records.names import check_count
 from lightning_xai.tasks.base import TaskModel, TaskName
 from lightning_xai.tasks.classification.scores import Outputs
+from lightning_xai.tasks.targets import aimed
 from lightning_xai.tasks.wrapping import task_model
 
 _USUAL_QUERIES = 1000
@@ -101,10 +102,11 @@ def masked(
     model: Model,
     inputs: Any,
     masker: Masker | None,
-    target: Classes | None,
+    target: Target | None,
     task: TaskName,
     outputs: Outputs | None,
     batch_size: int | None,
+    class_names: Sequence[str] | None = None,
 ) -> Iterator[Masked]:
     """Cut a batch into parts and ask the model about it, inside the context that leaves the model alone."""
     if isinstance(inputs, str) or not hasattr(inputs, "__len__") or not len(inputs):
@@ -115,7 +117,7 @@ def masked(
         )
     check_count("batch_size", 1 if batch_size is None else batch_size)
     masker = masker or default_masker(inputs)
-    wrapped = masker.adapt(task_model(model, task, outputs))
+    wrapped, target = aimed(masker.adapt(task_model(model, task, outputs)), target, class_names)
     with wrapped.observed():
         if kind_of(inputs) == "texts":
             inputs = [str(text) for text in inputs]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_xai.functional.drift import cosine
-from lightning_xai.functional.explanation import Classes, Explanation, PartsExplanation
+from lightning_xai.functional.explanation import Explanation, PartsExplanation, Target
 from lightning_xai.functional.perturbation.masking import masked
 from lightning_xai.functional.perturbation.window_scores import Replacer
 from lightning_xai.functional.perturbation.windows import Size, Windows
@@ -23,6 +23,7 @@ from lightning_xai.model.predictor import Model
 from lightning_xai.model.speedups.tuning import tuned
 from lightning_xai.tasks.base import Score, TaskModel, TaskName
 from lightning_xai.tasks.classification.scores import Outputs
+from lightning_xai.tasks.targets import aimed
 from lightning_xai.tasks.wrapping import task_model
 
 
@@ -45,7 +46,7 @@ class OcclusionExplanation(Explanation):
 def occlusion(
     model: Model,
     inputs: Any,
-    target: Classes | None = None,
+    target: Target | None = None,
     *,
     window: Size | list[Size] | None = None,
     stride: Size | list[Size] | None = None,
@@ -92,7 +93,7 @@ def occlusion(
                 "With a masker, its parts and its fill take the place of windows, regions and `baseline`."
             )
         return _by_part(model, inputs, masker, target, score, task, outputs, batch_size)
-    wrapped = task_model(model, task, outputs)
+    wrapped, target = aimed(task_model(model, task, outputs), target)
     with wrapped.observed():
         wrapped, batch = wrapped.accept(inputs, keep_arrays=True)
         layouts = _layouts(batch, window, stride)
@@ -129,7 +130,7 @@ def _by_part(
     model: Model,
     inputs: Any,
     masker: Masker | None,
-    target: Classes | None,
+    target: Target | None,
     score: Score,
     task: TaskName,
     outputs: Outputs | None,

@@ -9,7 +9,7 @@ import numpy as np
 from PIL.Image import Image
 from torch import Tensor
 
-from lightning_xai.functional.explanation import Classes, PartsExplanation
+from lightning_xai.functional.explanation import PartsExplanation, Target
 from lightning_xai.functional.perturbation.masking import Masked, check_queries, masked
 from lightning_xai.maskers.base import Masker, Parts
 from lightning_xai.model.batching import chunks
@@ -70,7 +70,7 @@ def shap(
     model: Model,
     inputs: Any,
     masker: Masker | None = None,
-    target: Classes | None = None,
+    target: Target | None = None,
     *,
     num_samples: int | None = None,
     class_names: Sequence[str] | None = None,
@@ -108,7 +108,7 @@ def shap(
         [('very', 2.0), ('good', 2.0)]
     """
     check_queries("num_samples", num_samples, 2)
-    with masked(model, inputs, masker, target, task, outputs, batch_size) as batch:
+    with masked(model, inputs, masker, target, task, outputs, batch_size, class_names) as batch:
         games = _Games(batch, num_samples, seed, batch_size)
         values, errors, bases = zip(*(games.solve(row) for row in range(len(batch.parts))), strict=True)
         weights = batch.stack(list(values))
@@ -133,8 +133,7 @@ class _Games:
         self._num_samples, self._seed = num_samples, seed
         self._plans: dict[tuple[int, int], Plan] = {}
         self._batch, self._batch_size, task = batch, batch_size, batch.model.task
-        returns = getattr(task, "outputs", None) or batch.model.memo.get("outputs")
-        self._scale: Score = "probability" if returns == "probabilities" else "logit"
+        self._scale: Score = "probability" if batch.model.returns_probabilities else "logit"
         self.scores = task.score(batch.logits, batch.target, self._scale)
         self._wholes = to_numpy(self.scores).astype(float)
         self._bases: dict[Hashable, np.ndarray] = {}  # of a shared background, by target

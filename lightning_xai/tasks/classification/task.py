@@ -1,5 +1,6 @@
 """From a classifier's scores to predictions, ledger columns, and the numbers to explain and to attack."""
 
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -29,6 +30,20 @@ from lightning_xai.tasks.classification.scores import (
 )
 
 _VALUES_AT_ONCE = 2**18
+_OPEN = -(2**31)  # a side of a `Versus` that the outputs decide
+
+
+@dataclass(frozen=True)
+class Versus:
+    """As a `target`: why this class, and not that one? It explains the first's score less the second's.
+
+    Attributes:
+        classes: A class for all samples, or one for each. None is the prediction.
+        against: Likewise. Where it equals the first, or is None, the nearest other class takes its place.
+    """
+
+    classes: Any = None
+    against: Any = None
 
 
 @dataclass(frozen=True)
@@ -98,7 +113,10 @@ class Classification(Task):
         return count_classes(outputs)
 
     def targets(self, values: Any, count: int) -> Tensor:
-        return per_sample_classes(values, count, "target")
+        if not isinstance(values, Versus):
+            return per_sample_classes(values, count, "target")
+        sides = (_OPEN if side is None else side for side in (values.classes, values.against))
+        return torch.stack([per_sample_classes(side, count, "target") for side in sides], 1)
 
     def aim(self, labels: Tensor, index: int | None) -> Tensor:
         return labels if index is None else torch.full_like(labels, index)
@@ -109,11 +127,21 @@ class Classification(Task):
     def target(self, given: Tensor | None, outputs: Tensor) -> Tensor:
         if given is None:
             return self.predict(outputs.detach()).clamp_min(0)
-        self.check_labels(given, outputs, "target")
-        return given.to(outputs.device, copy=True)
+        self.check_labels(given if given.ndim == 1 else given[given != _OPEN], outputs, "target")
+        if given.ndim == 1:
+            return given.to(outputs.device, copy=True)
+        first, second = given.to(outputs.device).unbind(1)
+        first = first.where(first != _OPEN, self.target(None, outputs))
+        nearest = self.rivals(outputs.detach(), first, 1)[:, 0]
+        return torch.stack([first, second.where((second != _OPEN) & (second != first), nearest)], 1)
+
+    def target_name(self, target: Tensor, class_names: Sequence[str] | None) -> str:
+        return " and not ".join(Task.target_name(self, one, class_names) for one in target.view(-1))
 
     def score(self, outputs: Tensor, target: Tensor, score: Score = "logit") -> Tensor:
-        """Return each row's logit or probability of its target class."""
+        """Return each row's logit or probability of its target class, less that of a second one."""
+        if target.ndim == 2:
+            return self.score(outputs, target[:, 0], score) - self.score(outputs, target[:, 1], score)
         check_choice("score", score, ("logit", "probability"))
         if score == "probability":
             return log_probabilities(outputs).gather(1, target[:, None])[:, 0].exp()
