@@ -65,7 +65,8 @@ class Recorder(HookHost):
             label. By default the step's, or else 0.5. For a detector, the score from which a box counts in
             F1.
         ignore_index: A label to leave out, beside -100. By default that of the step's loss or metric.
-        class_names: The name of each class. Labels may then be these names.
+        class_names: The name of each class. Labels may then be these names. By default those of the model's
+            `config.id2label`, or of the dataset's `classes`.
         multilabel: True if each output is a yes or no of its own, or the `class_names` to follow of such a
             model. Each is then a binary task with its own stage, such as `val_dog`. With True, more than
             20 labels share one stage and one table.

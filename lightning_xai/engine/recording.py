@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lightning_xai.engine.faults import Fault, Turns
 from lightning_xai.engine.identity import Order, number_twins
+from lightning_xai.engine.naming import found_names
 from lightning_xai.engine.observer import BaseObserver, observers_of
 from lightning_xai.engine.passes import Pass
 from lightning_xai.engine.ranks import collect, on_first_rank
@@ -173,7 +174,12 @@ class Recording:
         if given is not None and column is not None:
             return [f"not {given[column]}", given[column]]
         known = self.current.class_names  # episodes can differ in their number of classes
-        return known if len(known) >= max(count, 1) else list(given or map(str, range(count)))
+        if len(known) >= max(count, 1):
+            return known
+        named = given or (
+            step.task.name != "regression" and found_names(self.current.root, self.stage.loader, count)
+        )
+        return list(named or map(str, range(count)))
 
     def _share(self) -> _Share:
         current, rows, measured = self.current, self._rows, self._measured

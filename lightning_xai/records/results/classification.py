@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from lightning_xai.records import ledger
+from lightning_xai.records.confusions import confusions
 from lightning_xai.records.diagnosis import diagnose
 from lightning_xai.records.pairing import paired_errors
 from lightning_xai.records.report import ALARM, Report
@@ -50,6 +51,7 @@ class ClassificationResults(Results):
             "loss": float(self.values("loss").mean(dtype=float)),
             "nan_rate": float(np.mean(self.values("prediction") == ledger.NO_PREDICTION)),
         }
-        return Report(
-            scalars, {ALARM + name: text for name, text in diagnose(self.rows, class_names).findings.items()}
-        )
+        diagnosis = diagnose(self.rows, class_names)
+        report = Report(scalars, {ALARM + name: text for name, text in diagnosis.findings.items()})
+        report.include(confusions(self.rows, class_names, diagnosis.explained))
+        return report
