@@ -25,6 +25,7 @@ from lightning_xai.engine.stamp import Stamp, new_name
 from lightning_xai.engine.step import Step
 from lightning_xai.engine.steps import StepReader
 from lightning_xai.engine.subsets import spread
+from lightning_xai.functional.discovery.properties import PROPERTIES
 from lightning_xai.model.isolation import private_randomness
 from lightning_xai.records.ledger import CORE_COLUMNS, measured_by, with_columns
 from lightning_xai.records.report import Report
@@ -323,5 +324,7 @@ def _with_wanted_attributes(settings: Settings, observers: list[BaseObserver]) -
         settings, metadata=settings.metadata and settings.metadata.spelled(wanted - {*CORE_COLUMNS})
     )
     listed, joined = settings.reader.attributes, settings.metadata.names if settings.metadata else ()
-    attributes = {**listed, **{name: name for name in sorted(wanted - {*CORE_COLUMNS, *listed, *joined})}}
-    return replace(settings, reader=replace(settings.reader, attributes=attributes))
+    further = wanted - {*CORE_COLUMNS, *listed, *joined}
+    attributes = {**listed, **{name: name for name in sorted(further - {*PROPERTIES})}}
+    reader = replace(settings.reader, attributes=attributes, properties=frozenset(further & {*PROPERTIES}))
+    return replace(settings, reader=reader)

@@ -173,7 +173,10 @@ def name_attributes(attributes: Sequence[int | str] | Mapping[str, Selector] | s
 
 @dataclass(frozen=True)
 class BatchReader:
-    """The Recorder's settings for reading batches."""
+    """The Recorder's settings for reading batches.
+
+    `properties` are attributes that are computed from the inputs, unless the batch has such a field.
+    """
 
     inputs: Selector | None
     labels: Selector | None
@@ -183,6 +186,7 @@ class BatchReader:
     regions: Mapping[str, Any]
     class_names: Sequence[str] | None
     multilabel: Mapping[str, int]
+    properties: frozenset[str] = frozenset()
 
     def field(self, batch: Any, argument: str) -> Any:
         """Return the batch's `inputs` or `labels`, as it holds them."""
@@ -214,7 +218,11 @@ class BatchReader:
             else region
             for name, region in self.regions.items()
         }
-        attributes = {name: column(selector, "attributes") for name, selector in self.attributes.items()}
+        own = {
+            **self.attributes,
+            **{name: name for name in sorted(self.properties) if name in named_fields(batch)},
+        }
+        attributes = {name: column(selector, "attributes") for name, selector in own.items()}
         return Columns(column(self.ids, "ids"), column(self.groups, "groups"), attributes, regions)
 
     def classes(self, labels: Any) -> Tensor:

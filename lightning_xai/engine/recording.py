@@ -18,6 +18,7 @@ from lightning_xai.engine.samples import Batch, Reservoir, stack_inputs
 from lightning_xai.engine.stages import Stage
 from lightning_xai.engine.step import Step
 from lightning_xai.engine.subsets import Subset, spread
+from lightning_xai.functional.discovery.properties import input_properties
 from lightning_xai.model.devices import Courier
 from lightning_xai.model.fingerprints import sample_fingerprints
 from lightning_xai.records.columns import id_keys, positions_in, repeated, scramble
@@ -115,6 +116,9 @@ class Recording:
             )
         groups = {} if reading.groups is None else {"group": reading.groups}
         known = {"id": ids, **results.columns(), "fingerprint": sample_fingerprints(reading.inputs)}
+        if lacking := settings.reader.properties - reading.attributes.keys():
+            computed = input_properties(reading.inputs, settings.space, settings.padding)
+            known |= {name: values for name, values in computed.items() if name in lacking}
         self._rows.append({**known, **groups, **reading.attributes, _POSITION: positions})
         return Batch(
             reading.inputs,

@@ -39,3 +39,8 @@ class Settings:
     seed: int
     previews: int
     keep: int | None
+
+    @property
+    def padding(self) -> int | None:
+        """The id of the padding token, if the masker has a tokenizer."""
+        return getattr(getattr(self.masker, "tokenizer", None), "pad_token_id", None)

@@ -1,8 +1,9 @@
 """The SliceFinder callback."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,18 @@ from lightning.pytorch import Trainer
 from torch import Tensor, nn
 
 from lightning_xai.callbacks.base import Observer
+from lightning_xai.callbacks.discovery.pinning import pin
 from lightning_xai.callbacks.galleries import GALLERY_SIZE, gallery
 from lightning_xai.engine.passes import Pass
 from lightning_xai.engine.samples import Batch
 from lightning_xai.functional.discovery.find_slices import FoundSlice, check_options, find_slices
-from lightning_xai.functional.discovery.properties import SKETCH_WIDTH, clusters, input_properties, sketch
+from lightning_xai.functional.discovery.properties import (
+    PROPERTIES,
+    SKETCH_WIDTH,
+    clusters,
+    input_properties,
+    sketch,
+)
 from lightning_xai.model.compat import is_compiled
 from lightning_xai.records import ledger
 from lightning_xai.records.report import ALARM, Report, Table
@@ -27,6 +35,7 @@ _KEPT_ERRORS, _GALLERIES, _ALARMING_GAP, _ALARMING_RISE = 96, 2, 0.05, 0.5
 _SCHEMA = pa.schema(
     {"slice": pa.string(), "count": pa.int64()}
     | dict.fromkeys(("error_rate", "error_rate_low", "error_rate_high", "elsewhere", "p_value"), pa.float64())
+    | {"pin": pa.string()}
 )
 
 
@@ -49,6 +58,19 @@ def _of_classes(one: FoundSlice, current: Pass) -> tuple[float, bool, str]:
     """Return a slice's gap, whether that is an alarm, and its figures in words."""
     clause = f"{one.error_rate:.0%} are wrong ({one.low:.0%} to {one.high:.0%}), against {one.elsewhere:.0%}"
     return one.error_rate - one.elsewhere, one.low > one.elsewhere + _ALARMING_GAP, clause
+
+
+def _taken_for(one: FoundSlice, current: Pass) -> str:
+    """Return a sentence on the class that most of a slice's errors get, if there is one to tell apart."""
+    if not current.classifies or len(current.class_names) < 3:
+        return ""
+    wrong = one.mask & ~ledger.correct(current.ledger)
+    classes, counts = np.unique(ledger.values(current.ledger, "prediction")[wrong], return_counts=True)
+    share = counts.max() / counts.sum()
+    return (
+        f" Of these errors, {share:.0%} are taken for {current.class_name(classes[counts.argmax()])}."
+        * bool(share > 0.4)
+    )
 
 
 def _of_degrees(one: FoundSlice, current: Pass) -> tuple[float, bool, str]:
@@ -132,8 +154,7 @@ class SliceFinder(Observer):
         current.reservoir(f"{self.name}/errors", _KEPT_ERRORS, use="show").offer(
             batch, batch.wrong, batch.severity
         )
-        padding = getattr(getattr(current.settings.masker, "tokenizer", None), "pad_token_id", None)
-        columns = input_properties(batch.inputs, current.space, padding)
+        columns = input_properties(batch.inputs, current.space, current.settings.padding)
         state = current.state(self.name, _Embeddings)
         if (layer := state.layer) is not None:
             captured = state.captured
@@ -146,17 +167,10 @@ class SliceFinder(Observer):
         return columns
 
     def derive(self, current: Pass) -> Mapping[str, Any]:
-        prefix, rows = f"{self.name}/", current.ledger
-        # Rounded, so that a condition in words picks the same rows of the stored ledger.
-        own = {
-            name.removeprefix(prefix): ledger.values(rows, name).astype(float).round(4)
-            for name in rows.column_names
-            if name.startswith(prefix) and pa.types.is_floating(rows[name].type)
-        }
-        if f"{prefix}embedding" not in rows.column_names:
-            return own
+        if f"{self.name}/embedding" not in current.ledger.column_names:
+            return {}
         points = ledger.values(current.ledger, f"{self.name}/embedding")
-        return own | {
+        return {
             "embedding": None,
             "cluster": clusters(points, current.settings.seed) if points.any() else None,
         }
@@ -178,15 +192,24 @@ class SliceFinder(Observer):
                 map(current.class_name, classes), pa.string(), size=len(classes)
             ).take(codes)
         found = self._find(attributes, current)
+        named = {name: values for name, values in attributes.items() if name != "label"}
+        sliced = replace(
+            current,
+            ledger=pa.table({name: rows[name] for name in own} | named, metadata=rows.schema.metadata),
+        )
+        pins = [pin(one, sliced, current.results(), f"weak_{number}") for number, one in enumerate(found, 1)]
         judged = [(_of_classes if current.classifies else _of_degrees)(one, current) for one in found]
         report = Report(
             {"count": float(len(found)), "worst_gap": max((gap for gap, _, _ in judged), default=0.0)}
         )
         for index, (one, (_, alarming, clause)) in enumerate(zip(found, judged, strict=True)):
-            report.findings[f"{ALARM * alarming}slice_{index}"] = (
-                f"Where {one.name} ({one.count:,} samples), {clause} elsewhere."
+            sentence = (
+                f"Where {one.name} ({one.count:,} samples), {clause} elsewhere.{_taken_for(one, current)}"
             )
-        self._add(report, "slices", found, current)
+            report.findings[f"{ALARM * alarming}slice_{index}"] = (
+                sentence + f" To follow it: {pins[index]}" * bool(pins[index])
+            )
+        self._add(report, "slices", found, current, pins)
         if cluster is not None:
             self._add(
                 report, "clusters", self._find({"cluster": cluster.cast(pa.string())}, current), current
@@ -204,21 +227,24 @@ class SliceFinder(Observer):
             _good(current)[order],
             ordered,
             groups=None if groups is None else groups.take(order),
+            vague=PROPERTIES,
             seed=current.settings.seed,
             **self.options,
         )
         return [replace(one, mask=one.mask[back]) for one in found]
 
-    def _add(self, report: Report, name: str, found: list[FoundSlice], current: Pass) -> None:
+    def _add(
+        self, report: Report, name: str, found: list[FoundSlice], current: Pass, pins: Sequence[str] = ()
+    ) -> None:
         rows = [
             dict(
                 zip(
                     _SCHEMA.names,
-                    (s.name, s.count, s.error_rate, s.low, s.high, s.elsewhere, s.p_value),
+                    (s.name, s.count, s.error_rate, s.low, s.high, s.elsewhere, s.p_value, line),
                     strict=True,
                 )
             )
-            for s in found
+            for s, line in zip_longest(found, pins)
         ]
         caption = f"The {name} with more errors: found on half of the samples, and confirmed on the others."
         caption += " An error is a sample among the worst fifth." * (not current.classifies)

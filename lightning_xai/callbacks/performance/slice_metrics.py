@@ -42,7 +42,8 @@ class SliceMetrics(Observer):
     Args:
         by: A list of: an attribute's name; `{name: edges}` or `{name: count}` to bin a number;
             `{name: predicate}`, a function of the ledger's columns; a tuple of these to cross them.
-            By default `"label"`, the true class.
+            By default `"label"`, the true class. `"brightness"`, `"contrast"`, `"sharpness"`, `"warmth"`,
+            `"greenness"` and a text's `"length"` are computed, as in `SliceFinder`.
         metrics: For classification: torchmetrics objects, as a list or by name.
         min_count: A slice with fewer samples is marked, and counts with the upper end of its interval.
         confidence: The level of the intervals.

@@ -1,6 +1,6 @@
 """Finding slices with more errors than the rest, without being told where to look."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,7 +8,14 @@ import numpy as np
 from scipy.special import ndtr
 from scipy.stats import hypergeom
 
-from lightning_xai.functional.discovery.slice_search import Attribute, best_rule, meets, rule_name
+from lightning_xai.functional.discovery.slice_search import (
+    Attribute,
+    CodeRange,
+    best_rule,
+    meets,
+    rule_edges,
+    rule_name,
+)
 from lightning_xai.records.columns import check_length, group_codes, scramble
 from lightning_xai.records.names import check_count
 from lightning_xai.records.pairing import as_flags
@@ -28,6 +35,7 @@ class FoundSlice:
         high: The upper end.
         elsewhere: The error rate of all other rows.
         p_value: One-sided, and corrected for the number of slices tested.
+        edges: The attributes that it is about, each with the edges at which it is cut, as text.
     """
 
     name: str
@@ -38,6 +46,7 @@ class FoundSlice:
     high: float
     elsewhere: float
     p_value: float
+    edges: dict[str, list[str]] = field(repr=False)
 
 
 def check_options(max_conditions: int, min_count: int, max_slices: int, alpha: float) -> None:
@@ -57,6 +66,7 @@ def find_slices(
     attributes: Mapping[str, Any],
     *,
     groups: Any = None,
+    vague: Collection[str] = (),
     max_conditions: int = 3,
     min_count: int = 10,
     max_slices: int = 5,
@@ -72,6 +82,8 @@ def find_slices(
         correct: Whether the model is right on each row.
         attributes: A value per row, by name, or a DataFrame. Numbers are cut at their twentieths.
         groups: Rows of one group stay in one half, and count as one piece of evidence.
+        vague: Attributes that are hard to act on, such as a brightness. They join a conjunction only if that
+            about doubles its evidence.
         max_conditions: The most conditions in a slice.
         min_count: The fewest rows of the searched half in a slice.
         max_slices: The most slices to return.
@@ -93,10 +105,14 @@ def find_slices(
     codes = group_codes(groups, len(wrong))
     searched = scramble(np.arange(len(wrong)) if codes is None else codes, seed) % np.uint64(2) == 0
     free = np.ones(len(wrong), bool)
-    proposed: list[tuple[str, np.ndarray, float]] = []
+    names = list(map(str, attributes))
+    places = [index for index, name in enumerate(names) if name in vague]
+    proposed: list[tuple[tuple[CodeRange, ...], np.ndarray, float]] = []
     while len(proposed) < max_slices:
         if (
-            rule := best_rule(columns, wrong, np.flatnonzero(searched & free), max_conditions, min_count)
+            rule := best_rule(
+                columns, wrong, np.flatnonzero(searched & free), max_conditions, min_count, places
+            )
         ) is None:
             break
         mask, rows = meets(columns, rule), ~searched & free
@@ -106,14 +122,19 @@ def find_slices(
             chance,
             _excess_test(wrong[rest], mask[rest], None if codes is None else codes[rest]) if proposed else 0,
         )
-        proposed.append((rule_name(columns, rule), mask, chance))
+        proposed.append((rule, mask, chance))
         free = free & ~mask
     found = []
-    for name, mask, chance in proposed:
+    for rule, mask, chance in proposed:
         elsewhere = float(wrong[~mask].mean())
         if (p_value := chance * len(proposed)) <= alpha and wrong[mask].mean() > elsewhere:
             estimate = rate(wrong[mask], None if codes is None else codes[mask])
-            found.append(FoundSlice(name, mask, int(mask.sum()), *estimate, elsewhere, p_value))
+            edges = {names[index]: own for index, own in rule_edges(columns, rule).items()}
+            found.append(
+                FoundSlice(
+                    rule_name(columns, rule), mask, int(mask.sum()), *estimate, elsewhere, p_value, edges
+                )
+            )
     return sorted(found, key=lambda one: one.p_value)
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from lightning_xai.model.inputs import kind_of
 from lightning_xai.model.pixels import PixelSpace
 
+PROPERTIES = ("brightness", "contrast", "sharpness", "warmth", "greenness", "length")
 SKETCH_WIDTH = 24
 _MOST_CLUSTERS, _ROWS_PER_CLUSTER, _FITTED_ROWS = 32, 60, 10_000
 
@@ -41,7 +42,8 @@ def input_properties(inputs: Any, space: PixelSpace, padding: int | None = None)
     if pixels.ndim == 4 and pixels.shape[1] == 3:
         red, green, blue = pixels.mean((2, 3)).unbind(1)
         properties |= {"warmth": red - blue, "greenness": green - (red + blue) / 2}
-    return properties
+    # Rounded, so that a condition in words picks the same rows of the stored ledger.
+    return {name: (values * 1e4).round() / 1e4 for name, values in properties.items()}
 
 
 def sketch(embedding: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Beam search for the conjunction of conditions under which errors are most frequent."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,16 +20,20 @@ from lightning_xai.records.names import MISSING
 
 _QUANTILES, _EDGE_ROWS = 20, 20_000
 _MOST_CATEGORIES, _MOST_WHOLE_CATEGORIES = 5000, 20
-_BEAM = 16
+_BEAM, _VAGUE_SHARE = 16, 0.55
 CodeRange = tuple[int, int, int]  # the attribute, and the lowest and the highest code
 
 
 @dataclass(frozen=True)
 class Attribute:
-    """Each row's code, and the spans of codes that a condition can ask for, with their names."""
+    """Each row's code, and the spans of codes that a condition can ask for, with their names.
+
+    The codes of a number or a date count its `edges`.
+    """
 
     codes: np.ndarray
     spans: dict[tuple[int, int], str]
+    edges: list[str] | None = None
 
     @staticmethod
     def of(name: str, values: Any) -> "Attribute":
@@ -48,9 +53,12 @@ class Attribute:
         edges, numbers = column_edges(name, head.drop_null(), _QUANTILES), as_numbers(column)
         codes = np.where(np.isnan(numbers), len(edges) + 1, np.searchsorted(edges, numbers))
         spans = {(len(edges) + 1,) * 2: f"{name}={MISSING}"}
-        for index, edge in enumerate(value_text(edge, column.type) for edge in edges):
+        texts = [value_text(edge, column.type) for edge in edges]
+        for index, edge in enumerate(texts):
             spans |= {(0, index): f"{name} <= {edge}", (index + 1, len(edges)): f"{name} > {edge}"}
-        return Attribute(codes.astype(np.int16), {(span[0], span[1]): text for span, text in spans.items()})
+        return Attribute(
+            codes.astype(np.int16), {(span[0], span[1]): text for span, text in spans.items()}, texts
+        )
 
 
 def meets(attributes: list[Attribute], rule: tuple[CodeRange, ...]) -> np.ndarray:
@@ -73,6 +81,19 @@ def rule_name(attributes: list[Attribute], rule: tuple[CodeRange, ...]) -> str:
     )
 
 
+def rule_edges(attributes: list[Attribute], rule: tuple[CodeRange, ...]) -> dict[int, list[str]]:
+    """Return the attributes that a rule is about, each with the edges at which it is cut.
+
+    A category has none.
+    """
+    found = {}
+    for index in dict.fromkeys(index for index, _, _ in rule):
+        _, lows, highs = zip(*(one for one in rule if one[0] == index), strict=True)
+        edges = attributes[index].edges or []
+        found[index] = [edges[cut] for cut in (max(lows) - 1, min(highs)) if 0 <= cut < len(edges)]
+    return found
+
+
 def _evidence(errors: np.ndarray, counts: np.ndarray, all_errors: int, total: int) -> np.ndarray:
     """Return the log-likelihood ratio for a higher error rate inside than outside."""
 
@@ -88,12 +109,21 @@ def _evidence(errors: np.ndarray, counts: np.ndarray, all_errors: int, total: in
 
 
 def best_rule(
-    attributes: list[Attribute], wrong: np.ndarray, rows: np.ndarray, max_conditions: int, min_count: int
+    attributes: list[Attribute],
+    wrong: np.ndarray,
+    rows: np.ndarray,
+    max_conditions: int,
+    min_count: int,
+    vague: Collection[int] = (),
 ) -> tuple[CodeRange, ...] | None:
-    """Return the rule with the most evidence among some rows. Each condition has a price."""
+    """Return the rule with the most evidence among some rows. Each condition has a price.
+
+    A conjunction must have far more evidence if it is about any `vague` attributes.
+    """
     keys = [2 * attribute.codes[rows] + wrong[rows] for attribute in attributes]
     spans = [np.array(list(attribute.spans)).T for attribute in attributes]
     conditions = [(index, *span) for index, one in enumerate(attributes) for span in one.spans]
+    owners = np.array([index for index, _, _ in conditions])
     price, totals = np.log(len(conditions)), (int(wrong[rows].sum()), len(rows))
     beam: list[tuple[tuple[CodeRange, ...], Any]] = [((), slice(None))]
     best: tuple[float, tuple[CodeRange, ...] | None] = (0.0, None)
@@ -106,7 +136,11 @@ def best_rule(
                 tallies.append(running[high] - running[low - 1] * (low > 0)[:, None])
             right, errors = np.concatenate(tallies).T
             size = len(keys[0][members])
-            scores = _evidence(errors, right + errors, *totals) - price * (length - 0.5)
+            about = {index for index, _, _ in rule}
+            added = ~np.isin(owners, list(about))
+            blurred = len(about & {*vague}) + (added & np.isin(owners, list(vague)))
+            discount = _VAGUE_SHARE ** np.minimum(blurred, len(about) + added - 1)
+            scores = _evidence(errors, right + errors, *totals) * discount - price * (length - 0.5)
             scores[(right + errors < min_count) | (right + errors == size)] = -np.inf
             # One cut per attribute, so that the beam is not filled with neighbouring thresholds.
             for span in np.split(np.arange(len(scores)), np.cumsum([len(low) for low, _ in spans])[:-1]):
