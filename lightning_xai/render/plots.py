@@ -48,7 +48,10 @@ def _image(figure: Figure) -> Image.Image:
 def draw_curves(curves: Curves) -> Image.Image:
     """Draw lines."""
     figure, axes = _axes(curves.title, (0.12, 0.14, 0.84, 0.75))
-    lines = [axes.plot(curves.x, values, marker="o", linewidth=2.5)[0] for values in curves.lines.values()]
+    lines = [
+        axes.plot(curves.x, values, marker="o" * (len(curves.x) < 30), linewidth=2.5)[0]
+        for values in curves.lines.values()
+    ]
     axes.set_ylim((-0.03, 1.03) if curves.shares else (0, None))
     if curves.x_ticks is not None:
         axes.set_xticks(curves.x, curves.x_ticks)
