@@ -4,6 +4,7 @@ from .callbacks.attacks.pgd import PGD as PGD
 from .callbacks.attacks.strong_attack import StrongAttack as StrongAttack
 from .callbacks.defaults import Findings as Findings
 from .callbacks.defaults import default_callbacks as default_callbacks
+from .callbacks.discovery.audit.training_audit import TrainingAudit as TrainingAudit
 from .callbacks.discovery.shortcut_scan import ShortcutScan as ShortcutScan
 from .callbacks.discovery.slice_finder import SliceFinder as SliceFinder
 from .callbacks.discovery.suspect_labels import SuspectLabels as SuspectLabels
@@ -22,6 +23,7 @@ from .callbacks.gate.verdicts import GateFailed as GateFailed
 from .callbacks.performance.calibration import Calibration as Calibration
 from .callbacks.performance.interventions import Interventions as Interventions
 from .callbacks.performance.paired_errors import PairedErrors as PairedErrors
+from .callbacks.performance.precision_recall import PrecisionRecall as PrecisionRecall
 from .callbacks.performance.slice_metrics import SliceMetrics as SliceMetrics
 from .callbacks.recorder import Recorder as Recorder
 from .functional.anchors.anchor import Anchor as Anchor

@@ -5,12 +5,14 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from lightning_xai.callbacks.discovery.audit.training_audit import TrainingAudit
 from lightning_xai.callbacks.discovery.shortcut_scan import ShortcutScan
 from lightning_xai.callbacks.discovery.slice_finder import SliceFinder
 from lightning_xai.callbacks.discovery.suspect_labels import SuspectLabels
 from lightning_xai.callbacks.explainers.saliency import Saliency
 from lightning_xai.callbacks.performance.calibration import Calibration
 from lightning_xai.callbacks.performance.paired_errors import PairedErrors
+from lightning_xai.callbacks.performance.precision_recall import PrecisionRecall
 from lightning_xai.callbacks.performance.slice_metrics import SliceMetrics
 from lightning_xai.callbacks.recorder import Recorder
 from lightning_xai.engine.compat import is_tuning
@@ -60,7 +62,7 @@ def _lines(folder: str, last: Observation) -> Iterator[str]:
 
 
 def default_callbacks(**recorder_options: Any) -> list[Callback]:
-    """Return a set that looks for shortcuts, weak slices and wrong labels, and prints what it finds.
+    """Return a set that looks for shortcuts, weak slices, wrong labels and leaks, and prints what it finds.
 
     One that cannot work on a model or its data says so once, and is left out. For a model of an
     unsupported task all are, and it trains as it would.
@@ -73,7 +75,9 @@ def default_callbacks(**recorder_options: Any) -> list[Callback]:
         PairedErrors(every_n_epochs=_SPARSE),
         SliceFinder(every_n_epochs=_SPARSE),
         SuspectLabels(),
+        TrainingAudit(every_n_epochs=_SPARSE),
         Calibration(every_n_epochs=_SPARSE),
+        PrecisionRecall(every_n_epochs=_SPARSE),
         Saliency(samples="errors", error_target="contrast", every_n_epochs=_SPARSE),
         ShortcutScan(count=64, every_n_epochs=_SPARSE),
     ]

@@ -95,7 +95,7 @@ class Prober(Observer):
         return current.state(self.name, _Probing).errors
 
     def _take_errors(self, batch: Batch, current: Pass) -> None:
-        """Explain a batch's errors now, so that none has to be kept, unless they must wait for a background."""
+        """Explain a batch's errors now, so that none is kept, unless they must wait for a background."""
         state, most = (
             current.state(self.name, _Probing),
             _USUAL_ERRORS if self.max_errors is None else self.max_errors,

@@ -10,10 +10,11 @@ import pyarrow.compute as pc
 from pyarrow import csv
 
 from lightning_xai.records import ledger
-from lightning_xai.records.names import file_name, say
+from lightning_xai.records.files import write_file
+from lightning_xai.records.names import escape, file_name, say
 from lightning_xai.records.results.detection import MATCHES
 from lightning_xai.records.results.tasks import RESULTS
-from lightning_xai.records.run import load_run
+from lightning_xai.records.run import TRAINING, StoredPass, load_run
 
 _FORMULA = r"^(\s*[=+\-@\x{ff1d}\x{ff0b}\x{ff0d}\x{ff20}]|[\t\r\n'])"
 
@@ -55,20 +56,38 @@ def _split(rows: pa.Table) -> dict[str, pa.Table]:
     }
 
 
-def main(run: str, output: Path, stage: str | None, epoch: int | None) -> None:
-    """Write a file for the ledger, one for the scalars, and one per table."""
-    stored = load_run(run).last(stage, epoch)
+def _tables(stored: StoredPass) -> dict[str, pa.Table]:
     rows, kind = stored.ledger(), RESULTS[stored.task]
-    for place, column in ((2, "label"), (4, "prediction")) if pa.types.is_integer(rows["label"].type) else ():
-        codes, index = np.unique(ledger.values(rows, column), return_inverse=True)
+    for column in ("label", "prediction") if pa.types.is_integer(rows["prediction"].type) else ():
+        codes, index = np.unique(rows[column].fill_null(-1), return_inverse=True)
         names = [None if code < 0 else kind.label_name(code, stored.class_names) for code in codes]
-        rows = rows.add_column(place, f"{column}_name", pa.array(names, pa.string()).take(index))
-    tables = {
-        **_split(rows),
-        "scalars": pa.table({"name": list(stored.scalars), "value": list(stored.scalars.values())}),
+        rows = rows.add_column(
+            rows.column_names.index(column) + 1, f"{column}_name", pa.array(names, pa.string()).take(index)
+        )
+    scalars = pa.table({"name": list(stored.scalars), "value": list(stored.scalars.values())})
+    return {**_split(rows), "scalars": scalars} | {
+        file_name(name): stored.table(name) for name in stored.tables
     }
-    tables |= {file_name(name): stored.table(name) for name in stored.tables}
+
+
+def main(run: str, output: Path, stage: str | None, epoch: int | None) -> None:
+    """Write a file for the ledger, one for the scalars, and one per table.
+
+    Unless a pass is named, the audit of the training comes with it: its tables, and its samples' pictures.
+    """
+    stored = (whole := load_run(run)).last(stage, epoch)
+    tables, pictures = _tables(stored), []
+    audits = [
+        one
+        for one in whole.of_run(stored.run).passes
+        if one.stage == TRAINING and (stage, epoch) == (None, None)
+    ]
+    for audit in [stored] if stored.stage == TRAINING else audits[-1:]:
+        tables |= {file_name(name): audit.table(name) for name in audit.tables}
+        pictures = [one for one in audit.previews().to_pylist() if one["picture"]]
     output.mkdir(parents=True, exist_ok=True)
     for name, table in tables.items():
         _write(table, output / f"{name}.csv")
-    say(f"Wrote {len(tables)} files of {stored.stage}, epoch {stored.epoch}, to {output}")
+    for one in pictures:
+        write_file(str(output / TRAINING / f"{file_name(escape(one['id']))}.jpg"), one["picture"])
+    say(f"Wrote {len(tables) + len(pictures)} files of {stored.stage}, epoch {stored.epoch}, to {output}")

@@ -65,6 +65,13 @@ def is_spawned(trainer: Trainer) -> bool:
     return hasattr(trainer.strategy.launcher, "get_extra_results")
 
 
+def training_iterators(trainer: Trainer) -> list[tuple[Any, Any]]:
+    """Return each loader of the training that is running, with its iterator."""
+    combined = trainer.fit_loop._combined_loader
+    assert combined is not None and combined._iterator is not None
+    return list(zip(combined.flattened, combined._iterator.iterators, strict=True))
+
+
 def takes_turns(combined: Any) -> bool:
     """Tell whether a `CombinedLoader` goes through its loaders one after another."""
     return bool(combined._mode == "sequential")

@@ -25,9 +25,8 @@ from lightning_xai.engine.stamp import Stamp, new_name
 from lightning_xai.engine.step import Step
 from lightning_xai.engine.steps import StepReader
 from lightning_xai.engine.subsets import spread
-from lightning_xai.functional.discovery.properties import PROPERTIES
 from lightning_xai.model.isolation import private_randomness
-from lightning_xai.records.ledger import CORE_COLUMNS, measured_by, with_columns
+from lightning_xai.records.ledger import measured_by, with_columns
 from lightning_xai.records.report import Report
 from lightning_xai.records.run import PREVIEWS
 from lightning_xai.render.writers import Pages
@@ -50,7 +49,9 @@ class Conductor:
         self.due: list[BaseObserver] = []
         self._trainer, self._recorder, self._stamp = trainer, recorder, stamp
         self._observers = observers_of(trainer)
-        self._settings = _with_wanted_attributes(settings, self._observers)
+        self._settings = settings.with_attributes(
+            name for one in self._observers for name in one.wanted_attributes()
+        )
         unable = [one.name for one in self._observers if one.calls_model and is_sharded(trainer)]
         self._policy = FaultPolicy(trainer, dict.fromkeys(unable, "the model is sharded over the devices."))
         self.publisher = Publisher(trainer, self._observers, stamp, settings.keep)
@@ -115,7 +116,7 @@ class Conductor:
         epoch = closing.epoch if closing else trainer.current_epoch
         self._recordings = [
             Recording(
-                Pass(trainer, self._settings, self._steps.root, stage.name, epoch, rehearsal),
+                replace(self.blank_pass(stage.name, epoch), rehearsal=rehearsal, loader=stage.loader),
                 stage,
                 self._name(stage),
             )
@@ -126,6 +127,10 @@ class Conductor:
                 for observer in self.due:
                     with self._policy.turn(observer, recording.turns):
                         observer.prepare(recording.current)
+
+    def blank_pass(self, stage: str, epoch: int) -> Pass:
+        """Return a pass of which nothing is known yet."""
+        return Pass(self._trainer, self._settings, self._steps.root, stage, epoch, rehearsal=False)
 
     def _name(self, stage: Stage) -> str:
         if self._loaders.get(stage.name, (self,))[0] is not stage.loader:
@@ -315,16 +320,3 @@ def _report(observer: BaseObserver, current: Pass) -> Report:
     return replace(
         report, columns={name: spread(own, rows, len(current.ledger)) for name, own in report.columns.items()}
     )
-
-
-def _with_wanted_attributes(settings: Settings, observers: list[BaseObserver]) -> Settings:
-    """Also read the fields of the batch that a callback slices by, and that nobody has listed."""
-    wanted = {name for observer in observers for name in observer.wanted_attributes() if "/" not in name}
-    settings = replace(
-        settings, metadata=settings.metadata and settings.metadata.spelled(wanted - {*CORE_COLUMNS})
-    )
-    listed, joined = settings.reader.attributes, settings.metadata.names if settings.metadata else ()
-    further = wanted - {*CORE_COLUMNS, *listed, *joined}
-    attributes = {**listed, **{name: name for name in sorted(further - {*PROPERTIES})}}
-    reader = replace(settings.reader, attributes=attributes, properties=frozenset(further & {*PROPERTIES}))
-    return replace(settings, reader=reader)

@@ -3,17 +3,16 @@
 import math
 from collections import Counter
 from collections.abc import Sized
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import torch
 from torch import Tensor
 from torch.utils.data import BatchSampler, DistributedSampler, SequentialSampler
 
 from lightning_xai.engine.compat import sharded_sampler
-from lightning_xai.records.columns import hash_text, scramble, to_numpy
+from lightning_xai.model.fingerprints import sample_hashes
+from lightning_xai.records.columns import scramble, to_numpy
 
 
 class Order:
@@ -87,7 +86,7 @@ class Order:
             return pa.array(positions)
         if self._indices is None:
             keys = scramble(
-                scramble(_fingerprints(inputs, positions))
+                scramble(_hashes(inputs, positions))
                 + (labels.view(np.uint64) if labels.dtype == float else labels.astype(np.uint64))
             )
             return pa.array([f"{key:016x}" for key in keys.tolist()])
@@ -96,26 +95,10 @@ class Order:
         return pa.array(self._indices[positions])
 
 
-@lru_cache(maxsize=2)
-def _multipliers(count: int, device: torch.device) -> Tensor:
-    return torch.from_numpy((scramble(np.arange(count)) | np.uint64(1)).view(np.int64)).to(device)
-
-
-def _fingerprints(inputs: Any, positions: np.ndarray) -> np.ndarray:
-    """Hash each sample on its device. Zeros add nothing, so zero padding at the end does not matter."""
-    if not isinstance(inputs, Tensor):
-        keys = [
-            position
-            if one is None
-            else hash_text(one)
-            if isinstance(one, str)
-            else _fingerprints(one[None], positions)[0]
-            for one, position in zip(inputs, positions.tolist(), strict=True)
-        ]
-        return np.array(keys, dtype=np.uint64)
-    bits = inputs.reshape(len(inputs), -1).float().contiguous().view(torch.int32)
-    mixed = (bits ^ (bits >> 16)).long()
-    return to_numpy(mixed.mul_(_multipliers(mixed.shape[1], mixed.device)).sum(1)).astype(np.uint64)
+def _hashes(inputs: Any, positions: np.ndarray) -> np.ndarray:
+    """Return each sample's hash, or its position where it has no content to hash."""
+    known = isinstance(inputs, Tensor) or inputs[0] is not None
+    return (to_numpy(sample_hashes(inputs)) if known else positions).astype(np.uint64)
 
 
 def number_twins(ids: pa.Array) -> pa.Array:

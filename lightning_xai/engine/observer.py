@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, TypeVar
 
+import pyarrow as pa
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_xai.engine.compat import callbacks_of
@@ -150,6 +151,15 @@ class BaseObserver(XAICallback):
     def report(self, current: Pass) -> Report:
         """Turn the ledger, which is now final, into results. Runs on rank 0."""
         raise NotImplementedError
+
+    def after_training(self, current: Pass) -> tuple[Pass, Report, pa.Table] | None:
+        """Return a pass about the training set, its report and its previews, when `fit` ends.
+
+        Runs on every rank.
+
+        Only what rank 0 returns or raises counts. `current` is the pass to fill in.
+        """
+        return None
 
     def remember(self, stored: StoredPass) -> None:
         """Note a pass that it reported on, for later passes to compare with."""

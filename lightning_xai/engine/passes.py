@@ -40,6 +40,7 @@ class Pass:
         stage: `val` or `test`, with the loader's name or index where there are several.
         epoch: The Trainer's epoch.
         rehearsal: Whether this is the sanity check, of which nothing is logged or kept.
+        loader: Gives its batches, unless they are mixed with those of others.
         task: The name of the task, once a batch has been seen.
         class_names: A name per class, once a batch has been seen.
         has_pictures: Whether the samples can be drawn, which texts and rows of a table cannot.
@@ -56,6 +57,7 @@ class Pass:
     stage: str
     epoch: int
     rehearsal: bool
+    loader: Any = None
     task: str = CLASSIFICATION
     class_names: list[str] = field(default_factory=list)
     has_pictures: bool = False

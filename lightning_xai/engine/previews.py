@@ -8,11 +8,11 @@ import pyarrow as pa
 
 from lightning_xai.engine.passes import Pass
 from lightning_xai.engine.ranks import collect
-from lightning_xai.engine.samples import Batch, Sample
+from lightning_xai.engine.samples import Batch
 from lightning_xai.maskers.text.masker import TextMasker
 from lightning_xai.records.evidence import encode_picture
 from lightning_xai.records.run import PREVIEWS
-from lightning_xai.render.marks import MARKED_SIDE
+from lightning_xai.render.marks import MARKED_SIDE, Marks
 from lightning_xai.render.pictures import SIDE, picture, reduced
 
 _LONGEST_TEXT = 1000
@@ -59,7 +59,9 @@ class Previews:
         made = set() if current.has_pictures and any(one.marks for one in new.values()) else self._made
         shares = collect(
             current.trainer,
-            lambda: {key: _preview(new[key], current) for key in new if key not in made},
+            lambda: {
+                key: preview(new[key].inputs, new[key].marks, current) for key in new if key not in made
+            },
         )
         rows = {
             key: {"id": key, **row}
@@ -80,11 +82,13 @@ def _is_shown(inputs: Any, current: Pass) -> bool:
     )
 
 
-def _preview(sample: Sample, current: Pass) -> dict[str, Any]:
-    inputs = sample.inputs
+def preview(inputs: Any, marks: Marks | None, current: Pass) -> dict[str, Any]:
+    """Return a sample's small picture, also with its errors marked, or its text, if it has either."""
+    if not _is_shown(inputs, current):
+        return {}
     if current.has_pictures:
-        plain = picture(reduced(inputs), current.space, side=MARKED_SIDE if sample.marks else SIDE)
-        marked = {"marked": encode_picture(sample.marks.errors(plain))} if sample.marks else {}
+        plain = picture(reduced(inputs), current.space, side=MARKED_SIDE if marks else SIDE)
+        marked = {"marked": encode_picture(marks.errors(plain))} if marks else {}
         return {"picture": encode_picture(plain), **marked}
     masker: Any = current.settings.masker
     text = inputs if isinstance(inputs, str) else masker.tokenizer.decode(inputs, skip_special_tokens=True)

@@ -1,13 +1,15 @@
 """The Recorder's arguments, checked and frozen, as all callbacks of a Trainer read them."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 
 from lightning_xai.engine.probes import Probes
 from lightning_xai.engine.reading import BatchReader
+from lightning_xai.functional.discovery.properties import PROPERTIES
 from lightning_xai.maskers.base import Masker
 from lightning_xai.model.forward import Forward
 from lightning_xai.model.pixels import PixelSpace
+from lightning_xai.records.ledger import CORE_COLUMNS
 from lightning_xai.records.metadata import Metadata
 from lightning_xai.tasks.classification.scores import Outputs
 
@@ -44,3 +46,15 @@ class Settings:
     def padding(self) -> int | None:
         """The id of the padding token, if the masker has a tokenizer."""
         return getattr(getattr(self.masker, "tokenizer", None), "pad_token_id", None)
+
+    def with_attributes(self, names: Iterable[str]) -> "Settings":
+        """Also read the fields of the batch that a callback slices by, and that nobody has listed."""
+        wanted = {name for name in names if "/" not in name}
+        settings = replace(self, metadata=self.metadata and self.metadata.spelled(wanted - {*CORE_COLUMNS}))
+        listed, joined = settings.reader.attributes, settings.metadata.names if settings.metadata else ()
+        further = wanted - {*CORE_COLUMNS, *listed, *joined}
+        attributes = {**listed, **{name: name for name in sorted(further - {*PROPERTIES})}}
+        reader = replace(
+            settings.reader, attributes=attributes, properties=frozenset(further & {*PROPERTIES})
+        )
+        return replace(settings, reader=reader)

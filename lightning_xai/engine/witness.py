@@ -16,6 +16,7 @@ from lightning_xai.engine.publisher import Closing
 from lightning_xai.engine.ranks import is_sharded, on_first_rank
 from lightning_xai.engine.scalars import UsersScalars
 from lightning_xai.engine.stamp import Stamp
+from lightning_xai.engine.training.ending import with_training
 from lightning_xai.model.fingerprints import weights_fingerprint
 from lightning_xai.records.calls import Observation, StageKind
 from lightning_xai.records.columns import hash_text
@@ -153,7 +154,9 @@ class Witness:
             known = replace(
                 known, unseen=f"{known.unseen} No closing pass can, since hooks prepare each validation."
             )
-        return self.close(known) if can else known
+        known = self.close(known) if can else known
+        self._stamp.weights = known.weights
+        return known if self.conductor is None else with_training(self.trainer, self.conductor, known)
 
     def close_on_checkpoint(self, known: Observation, checkpoint: str) -> Observation:
         """Return what is known of a checkpoint's weights, after a closing pass if one helps."""

@@ -25,6 +25,8 @@ from lightning_xai.functional.perturbation.shap import ShapExplanation, shap
 from lightning_xai.functional.predictions import predictions
 from lightning_xai.functional.slices.calibration import calibration
 from lightning_xai.functional.slices.metrics import slice_metrics, worst_slice
+from lightning_xai.functional.slices.precision_recall import precision_recall
+from lightning_xai.records.duplicates import find_duplicates
 from lightning_xai.records.judge import Limits, judge
 from lightning_xai.records.pairing import PairedTable, paired_errors
 from lightning_xai.records.suspects import suspect_labels
@@ -56,6 +58,7 @@ __all__ = [
     "drift",
     "faithful_variant",
     "fgsm",
+    "find_duplicates",
     "find_slices",
     "grad_cam",
     "integrated_gradients",
@@ -66,6 +69,7 @@ __all__ = [
     "occlusion",
     "paired_errors",
     "pgd",
+    "precision_recall",
     "predictions",
     "region_share",
     "saliency",

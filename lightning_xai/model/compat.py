@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -149,3 +150,39 @@ def plugin_backend() -> Any:
     """Return the module of a device that a package has added to torch, if it has a generator."""
     backend: Any = vars(torch).get(torch._C._get_privateuse1_backend_name())
     return backend if hasattr(backend, "get_rng_state") and backend.is_available() else None
+
+
+def saved_for_backward(node: Any, name: str) -> Any:
+    """Return what a node of the autograd graph has saved, unless getting it would run the model again."""
+    raw = getattr(node, f"_raw_saved_{name}", None)
+    return None if getattr(raw, "unpack_hook", None) is not None else getattr(node, f"_saved_{name}", None)
+
+
+def tapped_iterator(loader: Any, tap: Callable[[Any], Any]) -> Any:
+    """Return a new iterator of a DataLoader, whose batch sampler has gone through `tap`."""
+    own, sampler = vars(loader), loader.batch_sampler
+    own["batch_sampler"] = tap(sampler)
+    try:
+        return type(loader)._get_iterator(loader)
+    finally:
+        own["batch_sampler"] = sampler
+
+
+@contextmanager
+def tapping(loader: Any, tap: Callable[[Any], Any]) -> Iterator[None]:
+    """Make a plain DataLoader's iterators by `tapped_iterator`, and leave any other loader alone."""
+    plain = getattr(type(loader), "_get_iterator", None) is torch.utils.data.DataLoader._get_iterator
+    if plain and loader.batch_sampler is not None:
+        vars(loader)["_get_iterator"] = partial(tapped_iterator, loader, tap)
+        if loader._iterator is not None:  # its workers persist
+            loader._iterator._index_sampler = tap(loader.batch_sampler)
+    try:
+        yield
+    finally:
+        if plain and vars(loader).pop("_get_iterator", None) and loader._iterator is not None:
+            loader._iterator._index_sampler = loader.batch_sampler
+
+
+def sampler_of(iterator: Any) -> Any:
+    """Return the batch sampler from which a DataLoader's iterator takes its indices."""
+    return getattr(iterator, "_index_sampler", None)

@@ -65,3 +65,22 @@ def _ramp(device: torch.device) -> Tensor:
         return torch.from_numpy((scramble(np.arange(_OF_A_SAMPLE)) / 2.0**63 - 1).astype(np.float32)).to(
             device
         )
+
+
+def sample_hashes(inputs: Any) -> Tensor:
+    """Hash all of each tensor or text, on its device. Zeros add nothing, so zero padding does not matter."""
+    if not isinstance(inputs, Tensor):
+        keys = [
+            hash_text(one or "") if not isinstance(one, Tensor) else int(sample_hashes(one[None])) % 2**64
+            for one in inputs
+        ]
+        return torch.from_numpy(np.array(keys, np.uint64).view(np.int64))
+    bits = inputs.detach().reshape(len(inputs), -1).float().contiguous().view(torch.int32)
+    mixed = (bits ^ (bits >> 16)).long()
+    return mixed.mul_(_multipliers(mixed.shape[1], mixed.device)).sum(1)
+
+
+@lru_cache(maxsize=2)
+def _multipliers(count: int, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.from_numpy((scramble(np.arange(count)) | np.uint64(1)).view(np.int64)).to(device)

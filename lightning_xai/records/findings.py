@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from lightning_xai.records.report import ALARM
 from lightning_xai.records.results.tasks import RESULTS
-from lightning_xai.records.run import StoredPass
+from lightning_xai.records.run import TRAINING, StoredPass
 
 
 @dataclass(frozen=True)
@@ -33,8 +33,10 @@ def summarise(passes: list[StoredPass], missing: dict[str, str]) -> Summary:
             elif (
                 key == f"{name}/{stage}/{RESULTS[stored.task].metrics[0].name}"
                 and stored.callbacks[name] == "Recorder"
-            ):
+            ) or key == f"{name}/{TRAINING}/summary":
                 headline = sentence
     return Summary(
-        headline, alarms, [why for key, why in missing.items() if key.partition("/")[2] in ("*", stage)]
+        headline,
+        alarms,
+        [why for key, why in missing.items() if key.partition("/")[2] in ("*" * (stage != TRAINING), stage)],
     )

@@ -59,7 +59,7 @@ class Criterion:
     @property
     def is_of_validation(self) -> bool:
         """Whether `trainer.test` never gives its scalar."""
-        return self.stage == "val" or bool(re.match(r"[^/]+/val([_*][^/]*)?/", self.metric))
+        return self.stage == "val" or bool(re.match(r"[^/]+/(val([_*][^/]*)?|train)/", self.metric))
 
     @property
     def is_of_the_test(self) -> bool:

@@ -36,6 +36,7 @@ from lightning_xai.records.names import file_name, suggest
 from lightning_xai.records.report import Report
 
 PREVIEWS = pa.schema({"id": pa.string(), "picture": pa.binary(), "text": pa.string(), "marked": pa.binary()})
+TRAINING = "train"  # the stage of the pass about the training set
 _MANIFEST = "pass.json"
 
 
@@ -233,8 +234,8 @@ class Run:
     damaged: list[str] = field(default_factory=list, repr=False)
 
     def last(self, stage: str | None = None, epoch: int | None = None) -> StoredPass:
-        """Return the last pass, or the last one of a stage or an epoch."""
-        for stored in reversed(self.passes):
+        """Return the last pass, or the last one of a stage or an epoch. `train` comes after all others."""
+        for stored in sorted(self.passes[::-1], key=lambda one: one.stage == TRAINING):
             if stage in (None, stored.stage) and epoch in (None, stored.epoch):
                 return stored
         held = {p.stage: [q.epoch for q in self.passes if q.stage == p.stage] for p in self.passes}
@@ -264,8 +265,20 @@ def read_run(folder: str, earlier: Run | None = None) -> Run:
         if stored is not None and not stored.aside:
             if not passes and getattr(known.get(location), "series", None) != stored.series:
                 known = {}  # the folder has been emptied and used again
-            passes.append(stored)
+            passes.insert(_place(stored, passes), stored)
     return Run(folder, passes, damaged)
+
+
+def _place(stored: StoredPass, passes: list[StoredPass]) -> int:
+    """The training of an epoch comes before its validation, although it is stored after it."""
+    place = len(passes)
+    while (
+        stored.stage == TRAINING
+        and place
+        and (passes[place - 1].run, passes[place - 1].epoch) == (stored.run, stored.epoch)
+    ):
+        place -= 1
+    return place
 
 
 def find_folder(log_dir: str | os.PathLike[str]) -> str:

@@ -9,7 +9,7 @@ from lightning_xai.records import ledger
 from lightning_xai.records.diagnosis import diagnose
 from lightning_xai.records.ledger import PAIRING_COLUMNS
 from lightning_xai.records.results.tasks import RESULTS
-from lightning_xai.records.run import Run, StoredPass, load_run
+from lightning_xai.records.run import TRAINING, Run, StoredPass, load_run
 
 TALLIES = ("passes", "times_wrong", "times_forgotten", "label_score")
 CONFIDENTLY_WRONG, FORGOTTEN, OUTLIER = (
@@ -89,6 +89,8 @@ def suspect_labels(
     Errors that collapse, chance level or class imbalance explain say nothing of a label, and are left out.
     For the other tasks, a sample is in doubt if its error is far above the usual one, and the tolerance.
 
+    For the stage `train` they are those that `TrainingAudit` has flagged, each with its `likely_label`.
+
     Args:
         run: A stored run, or its log directory.
         stage: By default that of the last pass.
@@ -96,6 +98,8 @@ def suspect_labels(
     """
     run = run if isinstance(run, Run) else load_run(run)
     last, tallies = run.last(stage), None
+    if last.stage == TRAINING:
+        return last.table(f"{last.named('TrainingAudit')[0]}/{TRAINING}/wrong_labels")
     # A closing pass repeats the weights of the one before it.
     own = {
         (one.epoch, one.weights or one.number): one

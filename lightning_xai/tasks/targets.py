@@ -57,7 +57,7 @@ def aimed(model: TaskModel, target: Any, class_names: Sequence[str] | None = Non
 
 
 def model_names(module: nn.Module | None) -> list[str] | None:
-    """Return the class names in the `config.id2label` of a Hugging Face model, unless they are its stand-ins."""
+    """Return the names in a Hugging Face model's `config.id2label`, unless they are its stand-ins."""
     for part in () if module is None else module.modules():
         names = getattr(vars(part).get("config"), "id2label", None)
         if isinstance(names, dict) and set(names) == set(range(len(names))) and names.get(0) != "LABEL_0":

@@ -8,12 +8,14 @@ from lightning.pytorch import Trainer
 from lightning_xai.callbacks.gate.verdicts import UnknownMetric
 from lightning_xai.engine.observer import BaseObserver, observers_of
 from lightning_xai.records.names import matches, suggest
+from lightning_xai.records.run import TRAINING
 
 
 def _known_names(trainer: Trainer, stage: str) -> list[str]:
     return [
         f"{observer.name}/{stage}/{name}"
         for observer in observers_of(trainer)
+        if stage != TRAINING or observer.kind == "TrainingAudit"
         for name in (*observer.scalar_names(trainer), "seconds")
     ]
 
@@ -45,7 +47,7 @@ def is_promised(metric: str, trainer: Trainer) -> bool:
 def check_name(metric: str, trainer: Trainer) -> None:
     """Raise if a name is recognisably a wrong one of ours."""
     first, _, rest = metric.partition("/")
-    match = re.fullmatch(r"((?:val|test)(?:_[^/]*)?|[^/]*\*[^/]*)/.+", rest)
+    match = re.fullmatch(r"((?:val|test|train)(?:_[^/]*)?|[^/]*\*[^/]*)/.+", rest)
     known = _known_names(trainer, stage := match[1] if match else "val")
     if is_ours(metric, trainer):
         if not any(_may_fit(metric, name) for name in known):
@@ -61,7 +63,7 @@ def check_name(metric: str, trainer: Trainer) -> None:
 def check_stage(metric: str, stages: list[str]) -> None:
     """Raise if the loaders give none of the stages that a name of ours asks for."""
     wanted = metric.split("/")[1]
-    if "*" not in wanted[:1] and not any(matches(wanted, stage) for stage in stages):
+    if wanted != TRAINING and "*" not in wanted[:1] and not any(matches(wanted, stage) for stage in stages):
         names = [metric.replace(f"/{wanted}/", f"/{stage}/", 1) for stage in stages]
         raise UnknownMetric(f"The loaders give no {metric!r}. {suggest(metric, names)}")
 

@@ -22,7 +22,7 @@ function Problems({ messages = [] }) {
 function Run({ runs, problems, state, go, tick }) {
   const run = runs.find(({ name }) => name === state.runName) ?? runs[0];
   const stages = [...new Set(run.passes.map(({ stage }) => stage))];
-  const stage = stages.includes(state.stage) ? state.stage : stages[0];
+  const stage = stages.includes(state.stage) ? state.stage : stages.find((name) => name !== "train") ?? stages[0];
   const passes = run.passes.filter((one) => one.stage === stage);
   // With no pass chosen, the page follows the newest.
   const here = passes.find(({ number }) => number === state.number) ?? passes.at(-1);

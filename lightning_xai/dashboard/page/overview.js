@@ -50,8 +50,8 @@ function Overview({ at }) {
         <${Evidence} at=${at} callback=${name.split("/")[0]}>${isAlarm(name) && html`<span class="badge failed">Alarm</span>`}<span>${sentence}</span><//>`)}
       ${Object.entries(at.summary.faults).map(([name, why]) => html`<div class="finding"><span class="badge">Did not run</span><span>${name}: ${why}</span></div>`)}
     <//>
-    <${Panel} title=${title}><${History} unit=${share} at=${at} names=${headlines} /><//>
-    ${named(at.summary, "Recorder").map((callback) => html`<${Sheets} at=${at} callback=${callback} />`)}
+    ${headlines.length > 0 && html`<${Panel} title=${title}><${History} unit=${share} at=${at} names=${headlines} /><//>`}
+    ${named(at.summary, "Recorder", "TrainingAudit").map((callback) => html`<${Sheets} at=${at} callback=${callback} />`)}
     ${named(at.summary, ...ATTACKS).map((callback) => html`<${Robustness} at=${at} callback=${callback} />`)}
     ${methods.length > 0 && html`<${Panel} title="Drift from the previous pass" action=${html`<button onClick=${() => at.go({ tab: "Explanations" })}>Probes</button>`}>
       <${History} at=${at} names=${methods.map((callback) => [callback, scalar(callback, "drift")])} />

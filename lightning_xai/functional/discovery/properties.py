@@ -1,7 +1,6 @@
 """Cheap numbers that describe a sample, for slices where the data has no attributes."""
 
 import warnings
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -9,6 +8,7 @@ import torch
 from scipy.cluster.vq import kmeans2, vq
 from torch import Tensor
 
+from lightning_xai.functional.discovery.signatures import projection
 from lightning_xai.model.inputs import kind_of
 from lightning_xai.model.pixels import PixelSpace
 
@@ -46,18 +46,12 @@ def input_properties(inputs: Any, space: PixelSpace, padding: int | None = None)
     return {name: (values * 1e4).round() / 1e4 for name, values in properties.items()}
 
 
-def sketch(embedding: Tensor) -> Tensor:
+def sketch(embedding: Tensor, width: int = SKETCH_WIDTH) -> Tensor:
     """Return unit-length embeddings in few columns, by a fixed random projection."""
     flat = embedding.flatten(1).float()
-    if flat.shape[1] > SKETCH_WIDTH:
-        flat = flat @ _projection(flat.shape[1], flat.device)
+    if flat.shape[1] > width:
+        flat = flat @ projection(flat.shape[1], width, flat.device)
     return torch.nn.functional.normalize(flat.nan_to_num(0, 0, 0))
-
-
-@lru_cache(maxsize=2)
-def _projection(width: int, device: torch.device) -> Tensor:
-    with torch.inference_mode(False):
-        return torch.randn(width, SKETCH_WIDTH, generator=torch.Generator().manual_seed(0)).to(device)
 
 
 def clusters(points: np.ndarray, seed: int) -> np.ndarray:

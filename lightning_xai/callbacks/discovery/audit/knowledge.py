@@ -1,0 +1,97 @@
+"""All that the first rank has learned of the training set."""
+
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lightning_xai.engine.training.listener import Heard
+from lightning_xai.functional.discovery.duplicates import Duplicates
+from lightning_xai.records.columns import positions_in
+from lightning_xai.records.sightings import Copies, MeanSignatures, OtherSamples, Sightings, tallied
+from lightning_xai.stats.wrong_labels import WrongLabels, wrong_labels
+
+CHANGING = (
+    "the same samples come with other labels each time, as when a collate function reorders them, or the "
+    "labels are drawn at random. If the batch has a name for each sample, pass Recorder(ids=...)."
+)
+
+
+class Knowledge:
+    """Grows with each epoch.
+
+    Attributes:
+        sightings: A row per sample, once any has been seen.
+        signatures: Their means.
+        of_rows: Whether the samples are a table's rows.
+        refusal: Why it is of no use, if it is not.
+    """
+
+    def __init__(self, sightings: Sightings | None = None) -> None:
+        self.sightings, self.signatures = sightings, MeanSignatures()
+        self.of_rows, self.refusal, self._silence = False, "", ""
+
+    @property
+    def why_not(self) -> str:
+        """Why there is nothing to report, or an empty text."""
+        if self.sightings is None:
+            return self.refusal or self._silence or "no training step has run."
+        return self.refusal or (
+            "" if np.ptp(self.sightings.columns["label"]) else "all its labels are the same."
+        )
+
+    def add(self, shares: list[Heard], other_loader: bool) -> None:
+        """Take in what the ranks have noted. With another loader than before, the samples may be others."""
+        self._silence = next((one.refusal for one in shares if one.refusal), self._silence)
+        if singles := [part for one in shares for part in one.sightings]:
+            try:
+                self.sightings = tallied(self.sightings, singles)
+            except OtherSamples:
+                if other_loader and self.sightings is not None:
+                    self.sightings, self.signatures = None, MeanSignatures()
+                    return self.add(shares, False)
+                self.refusal = CHANGING
+            vars(self).pop("suspects", None)
+            vars(self).pop("content", None)
+        if parts := [part for one in shares for part in one.copies]:
+            before = self.signatures.copies
+            self.signatures.add(parts)
+            if self.signatures.augmented or before is None or len(before.ids) < len(self.copies.ids):
+                vars(self).pop("duplicates", None)
+        return None
+
+    @property
+    def samples(self) -> Sightings:
+        """The sightings, where there are any."""
+        assert self.sightings is not None
+        return self.sightings
+
+    @property
+    def copies(self) -> Copies:
+        """The signatures, where there are any."""
+        assert self.signatures.copies is not None
+        return self.signatures.copies
+
+    @cached_property
+    def content(self) -> bytes:
+        """The sightings, for a checkpoint."""
+        return self.samples.to_bytes()
+
+    @cached_property
+    def suspects(self) -> WrongLabels:
+        """The samples whose labels are in doubt."""
+        own = self.samples
+        figures = own.columns["label"], own.columns["rival"], own.mean("margin"), own.mean("confidence")
+        return wrong_labels(*figures, float(np.median(own.columns["seen"])))
+
+    @cached_property
+    def duplicates(self) -> Duplicates:
+        """The search for copies, whose rows are in the order of the ids."""
+        own = self.copies
+        order = np.asarray(pc.sort_indices(own.ids))
+        return Duplicates(Copies(own.ids.take(order), own.signatures[order], own.hashes[order]), self.of_rows)
+
+    def rows_of(self, ids: pa.Array) -> np.ndarray:
+        """Return where samples stand in `sightings`."""
+        return positions_in(ids, self.samples.ids)
