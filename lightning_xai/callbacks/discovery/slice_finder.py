@@ -228,6 +228,7 @@ class SliceFinder(Observer):
             ordered,
             groups=None if groups is None else groups.take(order),
             vague=PROPERTIES,
+            classes=ordered.get("label"),
             seed=current.settings.seed,
             **self.options,
         )

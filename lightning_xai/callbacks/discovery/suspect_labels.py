@@ -30,7 +30,8 @@ class SuspectLabels(Observer):
 
     Args:
         min_confidence: As in `functional.suspect_labels`.
-        alarm: A finding is an alarm if the whole interval of the confidently wrong share lies above this.
+        alarm: A finding is an alarm if the whole interval of the confidently wrong share lies above this,
+            and among the surer half of the samples above half of it.
         every_n_epochs: As for every callback.
         name: As for every callback.
     """
@@ -82,7 +83,12 @@ class SuspectLabels(Observer):
             }
         )
         if len(stubborn):
-            report.findings[f"{ALARM}labels" if low > self.alarm else "labels"] = (
+            # An overconfident model's own errors spare the samples on which it is surest. Wrong labels do
+            # not.
+            sureness = ledger.values(tallies, "confidence")
+            surest = flags[sureness >= np.median(sureness)] if current.classifies else flags
+            alarming = low > self.alarm and len(surest) > 0 and rate(surest, None)[1] > self.alarm / 2
+            report.findings[f"{ALARM * alarming}labels"] = (
                 f"Check the labels of {len(stubborn):,} samples ({share:.1%}; {low:.1%} to {high:.1%}): "
                 "the model is confidently wrong on them throughout."
             )

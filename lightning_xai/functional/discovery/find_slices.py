@@ -21,6 +21,8 @@ from lightning_xai.records.names import check_count
 from lightning_xai.records.pairing import as_flags
 from lightning_xai.stats.intervals import rate
 
+_LEAST_PER_CLASS = 20
+
 
 @dataclass(frozen=True)
 class FoundSlice:
@@ -67,6 +69,7 @@ def find_slices(
     *,
     groups: Any = None,
     vague: Collection[str] = (),
+    classes: Any = None,
     max_conditions: int = 3,
     min_count: int = 10,
     max_slices: int = 5,
@@ -84,6 +87,7 @@ def find_slices(
         groups: Rows of one group stay in one half, and count as one piece of evidence.
         vague: Attributes that are hard to act on, such as a brightness. They join a conjunction only if that
             about doubles its evidence.
+        classes: Each row's class. A vague slice that is weak only for the classes in it is passed over.
         max_conditions: The most conditions in a slice.
         min_count: The fewest rows of the searched half in a slice.
         max_slices: The most slices to return.
@@ -105,6 +109,8 @@ def find_slices(
     codes = group_codes(groups, len(wrong))
     searched = scramble(np.arange(len(wrong)) if codes is None else codes, seed) % np.uint64(2) == 0
     free = np.ones(len(wrong), bool)
+    kinds = group_codes(np.zeros(len(wrong)) if classes is None else classes, len(wrong))
+    assert kinds is not None
     names = list(map(str, attributes))
     places = [index for index, name in enumerate(names) if name in vague]
     proposed: list[tuple[tuple[CodeRange, ...], np.ndarray, float]] = []
@@ -116,6 +122,15 @@ def find_slices(
         ) is None:
             break
         mask, rows = meets(columns, rule), ~searched & free
+        blurred = [index for index, _, _ in rule if index in places]
+        if len(blurred) == len(rule) and _is_for_its_classes(
+            wrong[searched & free], mask[searched & free], kinds[searched & free]
+        ):
+            columns = [
+                Attribute(0 * one.codes, one.spans) if index in blurred else one
+                for index, one in enumerate(columns)
+            ]
+            continue
         chance = _excess_test(wrong[rows], mask[rows], None if codes is None else codes[rows])
         rest = ~searched  # a slice can be weak beside the remaining rows and yet better than all others
         chance = max(
@@ -136,6 +151,15 @@ def find_slices(
                 )
             )
     return sorted(found, key=lambda one: one.p_value)
+
+
+def _is_for_its_classes(wrong: np.ndarray, inside: np.ndarray, classes: np.ndarray) -> bool:
+    """Tell whether a slice's classes alone would give it half of its excess of errors."""
+    counts = np.bincount(classes)
+    if counts[classes].mean() < _LEAST_PER_CLASS:
+        return False
+    expected = (np.bincount(classes, wrong) / np.maximum(counts, 1))[classes]
+    return bool(expected[inside].mean() - wrong.mean() > 0.5 * (wrong[inside].mean() - wrong.mean()))
 
 
 def _excess_test(wrong: np.ndarray, inside: np.ndarray, groups: np.ndarray | None) -> float:
