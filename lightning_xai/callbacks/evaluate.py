@@ -25,6 +25,7 @@ from lightning_xai.model.forward import call_forward
 from lightning_xai.model.isolation import private_randomness
 from lightning_xai.model.predictor import Predictor
 from lightning_xai.records.report import Report
+from lightning_xai.render.notebook import DrawnReport
 from lightning_xai.tasks.classification.scores import class_scores, find_scores
 from lightning_xai.tasks.maps import named_output
 
@@ -128,7 +129,7 @@ def evaluate(
             if has_step:
                 model.trainer = attached  # type: ignore[assignment]
     raise_if_broken([gate.verdict for gate in listed if isinstance(gate, Gate) and gate.awaits_test])
-    report = recorder.last_report
+    report = DrawnReport(**vars(recorder.last_report))
     # The callbacks of a spawned process do not come back, but its scalars do.
     report.scalars = {name: float(value) for name, value in trainer.callback_metrics.items()} | report.scalars
     if not report.scalars:

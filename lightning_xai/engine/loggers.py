@@ -7,9 +7,9 @@ from typing import Any
 
 from PIL import Image
 
+from lightning_xai.records.cells import cells
 from lightning_xai.records.columns import hash_text
 from lightning_xai.records.names import file_name
-from lightning_xai.render.markdown import cells
 from lightning_xai.render.writers import Pages
 
 _NOT_FOR_MLFLOW = re.compile(r"[^a-zA-Z0-9_/. -]")

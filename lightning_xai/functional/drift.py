@@ -4,12 +4,14 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_xai.maskers.regions import Region, region_mask
 from lightning_xai.model.devices import widest_float
+from lightning_xai.records.cells import html_table, in_notebook
 from lightning_xai.records.columns import to_numpy
 
 _LARGE = 2**19
@@ -30,6 +32,14 @@ class Drift:
     rank_correlation: Tensor
     top_k_overlap: Tensor
     centre_shift: Tensor
+
+    def _repr_html_(self) -> str:
+        columns = {"sample": range(len(self.distance))} | {
+            name: own.tolist() for name, own in vars(self).items()
+        }
+        return in_notebook(
+            html_table(pa.table(columns), "A distance of 0 is the same pattern, and 1 a disjoint one.")
+        )
 
 
 def _as_maps(values: Tensor | np.ndarray) -> Tensor:

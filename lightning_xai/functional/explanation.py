@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -13,12 +13,13 @@ from lightning_xai.model.batching import choose_batch_size, in_batches
 from lightning_xai.model.pixels import PixelSpace
 from lightning_xai.records.columns import to_numpy
 from lightning_xai.records.report import Card
+from lightning_xai.render.heat import colour_key
 from lightning_xai.render.html import to_html
+from lightning_xai.render.notebook import MOST_CARDS, map_card
 from lightning_xai.render.parts import class_bars, strongest, weights_card
 from lightning_xai.tasks.base import Task, TaskModel
 from lightning_xai.tasks.classification.task import Versus
 
-_MOST_CARDS = 20
 Classes = int | Sequence[Any] | Tensor | np.ndarray  # or a task's other labels and targets
 Target = Classes | str | Versus | Callable[[Tensor], Tensor]
 
@@ -32,11 +33,30 @@ class Explanation:
         target: What each map explains: for a classifier its class, (N,), or the two of a `Versus`; -1 for a
             function.
         logits: The model's outputs for the inputs: for a classifier (N, classes) or (N, 1).
+        inputs: What was explained, with its channels first, for showing the maps.
+        signed: Whether a map speaks for and against its target.
     """
 
     values: Tensor
     target: Tensor
     logits: Tensor
+    inputs: Tensor | None = field(default=None, kw_only=True, repr=False)
+    signed: ClassVar[bool] = False
+
+    def _repr_html_(self) -> str | None:
+        if self.inputs is None:
+            return None
+        shown = zip(self.inputs[:MOST_CARDS], self.values, self.target, strict=False)
+        cards = [
+            map_card(f"Sample {row}{_for(target)}", inputs, values, self.signed)
+            for row, (inputs, values, target) in enumerate(shown)
+        ]
+        return to_html(cards, colour_key(self.signed) if self.inputs.ndim > 2 else "The strongest positions.")
+
+
+def _for(target: Tensor) -> str:
+    plain = target.numel() <= 2 and not target.is_floating_point() and bool((target >= 0).all())
+    return f", for {' and not '.join(map(str, target.view(-1).tolist()))}" * plain
 
 
 @dataclass(frozen=True)
@@ -83,7 +103,10 @@ class PartsExplanation(Explanation):
         return []
 
     def _repr_html_(self) -> str:
-        return to_html([self.card(row, f"Sample {row}") for row in range(min(len(self.parts), _MOST_CARDS))])
+        return to_html(
+            [self.card(row, f"Sample {row}") for row in range(min(len(self.parts), MOST_CARDS))],
+            colour_key(True),
+        )
 
 
 def explain_in_batches(

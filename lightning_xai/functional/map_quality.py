@@ -23,6 +23,7 @@ from lightning_xai.model.predictor import Model
 from lightning_xai.model.speedups.tuning import tuned
 from lightning_xai.model.swapping import with_shuffled_weights
 from lightning_xai.records.names import check_choice
+from lightning_xai.render.notebook import Named, figures_table
 from lightning_xai.tasks.base import TaskName
 from lightning_xai.tasks.wrapping import task_model
 
@@ -37,6 +38,7 @@ METHODS: dict[str, Method] = {
 }
 DEFAULT_METHODS = ("saliency", "grad_cam", "occlusion")
 _GRID, STEPS, _RANDOM_ORDERS = 8, 9, 3
+_CAPTION = "Means over the samples. Higher gains are better, and `randomised` should be near 0."
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,13 @@ class Quality:
     randomised: Tensor
     agreement: Tensor
     pointing: Tensor
+
+    def figures(self) -> dict[str, float]:
+        """Return the mean of each check."""
+        return {name: float(own.float().nanmean()) for name, own in vars(self).items() if own.ndim == 1}
+
+    def _repr_html_(self) -> str:
+        return figures_table([self], _CAPTION)
 
 
 def name_methods(methods: Methods) -> dict[str, Method]:
@@ -144,8 +153,14 @@ def map_quality(
             results[name] = Quality(
                 *(one.cpu().float().index_put((empty,), torch.tensor(torch.nan)) for one in checks)
             )
-    return dict(
-        sorted(results.items(), key=lambda item: -overall_gain(item[1].deletion_gain, item[1].insertion_gain))
+    return Named(
+        dict(
+            sorted(
+                results.items(), key=lambda item: -overall_gain(item[1].deletion_gain, item[1].insertion_gain)
+            )
+        ),
+        "method",
+        _CAPTION,
     )
 
 

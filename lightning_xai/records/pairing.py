@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from lightning_xai.records.cells import html_table, in_notebook
 from lightning_xai.records.columns import as_column, check_length, group_codes
 from lightning_xai.records.ledger import match_ids
 from lightning_xai.records.names import check_choice
@@ -35,6 +36,12 @@ class PairedTable:
     def counts(self) -> tuple[int, int, int, int]:
         """The four cells."""
         return self.both_right, self.only_a, self.only_b, self.both_wrong
+
+    def _repr_html_(self) -> str:
+        row = dict(zip(CELLS, self.counts, strict=True)) | {"p_value": self.p_value}
+        return in_notebook(
+            html_table([row], "Who is right on how many samples, and the test that neither is better.")
+        )
 
     def ids(self, cell: str) -> list[Any]:
         """Return the ids behind a cell, or the row numbers where no ids were given."""

@@ -7,6 +7,8 @@ from typing import Literal
 import numpy as np
 import pyarrow as pa
 
+from lightning_xai.records.cells import folded, html_findings, html_table, in_notebook
+
 ALARM = "alarm/"  # starts the name of a finding that calls for action
 
 
@@ -16,6 +18,9 @@ class Table:
 
     caption: str
     rows: pa.Table
+
+    def _repr_html_(self) -> str:
+        return in_notebook(html_table(self.rows, self.caption))
 
 
 @dataclass(frozen=True)
@@ -166,6 +171,14 @@ class Report:
     evidence: dict[str, Sheet | Curves | Scatter | Swarm | Card] = field(default_factory=dict, repr=False)
     columns: dict[str, pa.Array] = field(default_factory=dict, repr=False)
     ledgers: dict[str, pa.Table] = field(default_factory=dict, repr=False)
+
+    def _repr_html_(self) -> str:
+        scalars = [
+            {"scalar": name, "value": value} for name, value in self.scalars.items() if "=" not in name
+        ]
+        pages = [html_table(scalars[at : at + 20], "") for at in range(0, len(scalars), 20)]
+        tables = (folded(name, html_table(one.rows, one.caption)) for name, one in self.tables.items())
+        return in_notebook(html_findings(self.findings, ALARM), folded("scalars", "".join(pages)), *tables)
 
     def remark(self, sentence: str) -> None:
         """Add a sentence to the caption of every table, sheet and deck."""

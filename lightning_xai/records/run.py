@@ -1,5 +1,6 @@
 """The stored run: a folder per pass under `<log_dir>/xai/passes/`. `docs/stored-runs.md` has the format."""
 
+import html
 import json
 import math
 import os
@@ -14,6 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from fsspec.core import url_to_fs
 
+from lightning_xai.records.cells import in_notebook
 from lightning_xai.records.evidence import as_json
 from lightning_xai.records.files import (
     DamagedFile,
@@ -33,7 +35,7 @@ from lightning_xai.records.files import (
     xai_folder,
 )
 from lightning_xai.records.names import file_name, suggest
-from lightning_xai.records.report import Report
+from lightning_xai.records.report import Report, Table
 
 PREVIEWS = pa.schema({"id": pa.string(), "picture": pa.binary(), "text": pa.string(), "marked": pa.binary()})
 TRAINING = "train"  # the stage of the pass about the training set
@@ -150,6 +152,11 @@ class StoredPass:
         """Where the previews of its series are."""
         return f"{self.location.rpartition('/passes/')[0]}/previews/{file_name(self.series)}"
 
+    def _repr_html_(self) -> str:
+        tables = {name: Table(caption, self.table(name)) for name, caption in self.tables.items()}
+        heading = in_notebook(f"<b>{html.escape(self.stage)}, epoch {self.epoch}</b>")
+        return heading + Report(self.scalars, self.findings, tables)._repr_html_()
+
     def named(self, kind: str) -> list[str]:
         """Return the names of the callbacks of one kind that reported on it."""
         return [name for name, own in self.callbacks.items() if own == kind]
@@ -245,6 +252,13 @@ class Run:
     def ledger(self, stage: str | None = None, epoch: int | None = None) -> pa.Table:
         """Return the ledger of the last pass, or of the last one of a stage or an epoch."""
         return self.last(stage, epoch).ledger()
+
+    def _repr_html_(self) -> str:
+        latest = {stored.stage: stored for stored in self.passes if stored.run == self.passes[-1].run}
+        heading = in_notebook(
+            f"<p>{len(self.passes)} passes in {html.escape(self.folder)}. The last of each stage:</p>"
+        )
+        return heading + "".join(stored._repr_html_() for stored in latest.values())
 
     def of_run(self, run: str) -> "Run":
         """Return the passes of one of the runs that have used this folder."""

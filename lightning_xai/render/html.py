@@ -7,6 +7,7 @@ from html import escape
 
 from PIL import Image
 
+from lightning_xai.records.cells import in_notebook
 from lightning_xai.records.report import Bar, Card
 from lightning_xai.render.heat import AGAINST, FOR, NEUTRAL
 
@@ -30,12 +31,17 @@ def _bars(bars: Sequence[Bar], signed: bool) -> str:
     return f"<table>{''.join(rows)}</table>" if rows else ""
 
 
+def html_image(image: Image.Image, description: str) -> str:
+    """Return a picture inside its tag."""
+    image.save(file := io.BytesIO(), "PNG")
+    return f'<img src="data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}" alt="{escape(description)}">'
+
+
 def _card(card: Card) -> str:
-    blocks = []
-    for caption, pixels in card.pictures:
-        Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
-        source = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
-        blocks.append(f'<div><img src="{source}" alt="{caption}"><br>{caption}</div>')
+    blocks = [
+        f"<div>{html_image(Image.fromarray(pixels), caption)}<br>{escape(caption)}</div>"
+        for caption, pixels in card.pictures
+    ]
     blocks += [_bars(card.classes, False), _bars(card.bars, True)]
     words = "".join(
         f'<span style="background:{_colour(FOR if shade > 0 else AGAINST, 0.55 * abs(shade))}">'
@@ -49,6 +55,6 @@ def _card(card: Card) -> str:
     return f'<div style="margin-bottom:1.5em"><b>{escape(card.title)}</b>{"".join(paragraphs)}{row}</div>'
 
 
-def to_html(cards: Sequence[Card]) -> str:
-    """Return the cards, one under another. The classes tell MathJax that `$` is not mathematics here."""
-    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(map(_card, cards))}</div>'
+def to_html(cards: Sequence[Card], key: str = "") -> str:
+    """Return the cards, one under another, after a line on how to read them."""
+    return in_notebook(f"<p>{escape(key)}</p>" * bool(key), *map(_card, cards))

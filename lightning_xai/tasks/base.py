@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
 import numpy as np
+import pyarrow as pa
 import torch
 from torch import Tensor
 
 from lightning_xai.model.devices import fetch
 from lightning_xai.model.predictor import Predictor
+from lightning_xai.records.cells import html_table, in_notebook
 
 Score = Literal["logit", "probability"]
 TaskName = Literal["classification", "regression", "segmentation", "detection"]
@@ -43,6 +45,10 @@ class Predictions:
         return {
             name: getattr(self, name) for name in ("label", "prediction", "confidence", "loss")
         } | self.further
+
+    def _repr_html_(self) -> str:
+        columns = {name: own for name, own in self.columns().items() if name not in self.further}
+        return in_notebook(html_table(pa.table(columns), "A row per sample."))
 
     def select(self, rows: np.ndarray) -> "Predictions":
         """Return some of the samples."""

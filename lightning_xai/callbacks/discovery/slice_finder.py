@@ -237,16 +237,7 @@ class SliceFinder(Observer):
     def _add(
         self, report: Report, name: str, found: list[FoundSlice], current: Pass, pins: Sequence[str] = ()
     ) -> None:
-        rows = [
-            dict(
-                zip(
-                    _SCHEMA.names,
-                    (s.name, s.count, s.error_rate, s.low, s.high, s.elsewhere, s.p_value, line),
-                    strict=True,
-                )
-            )
-            for s, line in zip_longest(found, pins)
-        ]
+        rows = [one.figures() | {"pin": line} for one, line in zip_longest(found, pins)]
         caption = f"The {name} with more errors: found on half of the samples, and confirmed on the others."
         caption += " An error is a sample among the worst fifth." * (not current.classifies)
         report.tables[name] = Table(caption, pa.Table.from_pylist(rows, _SCHEMA))

@@ -22,6 +22,7 @@ from lightning_xai.records.ledger import NO_PREDICTION
 from lightning_xai.records.names import check_choice
 from lightning_xai.records.report import Card
 from lightning_xai.render.html import to_html
+from lightning_xai.render.notebook import MOST_CARDS, Listed
 from lightning_xai.render.parts import anchor_card
 from lightning_xai.tasks.base import Task, TaskModel, TaskName
 from lightning_xai.tasks.classification.scores import Outputs
@@ -106,7 +107,12 @@ class Anchor:
         return anchor_card(title, self._of, self.parts, [str(self), figures], shown, space)
 
     def _repr_html_(self) -> str:
-        return to_html([self.card("")])
+        return _as_html([self])
+
+
+def _as_html(found: Sequence[Anchor]) -> str:
+    cards = [one.card(f"Sample {row}" * (len(found) > 1)) for row, one in enumerate(found[:MOST_CARDS])]
+    return to_html(cards, "While a rule is met, the prediction holds, whatever the rest is.")
 
 
 def anchors(
@@ -166,10 +172,11 @@ def anchors(
             batch, goal, tolerance, (budget or batch.parts[0].budget) - _OWN_QUERIES, batch_size
         )
         found = searches.counted() if isinstance(batch.parts[0], RowParts) else searches.sampled(seed)
-        return [
+        results = [
             _anchor(parts, *own, threshold, prediction, _name(prediction, tolerance, class_names))
             for parts, own, prediction in zip(batch.parts, found, searches.predictions, strict=True)
         ]
+    return Listed(results, _as_html)
 
 
 class _Searches:

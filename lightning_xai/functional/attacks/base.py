@@ -18,6 +18,7 @@ from lightning_xai.model.gradients import input_gradient
 from lightning_xai.model.inputs import Layout, widen
 from lightning_xai.model.pixels import PixelSpace
 from lightning_xai.model.speedups.tuning import tuned
+from lightning_xai.records.cells import html_table, in_notebook
 from lightning_xai.records.columns import id_keys, scramble, to_numpy
 from lightning_xai.records.names import check_count
 from lightning_xai.records.results.base import Results
@@ -95,6 +96,16 @@ class Attack:
             rate(one, None) for one in to_numpy(self.correct)
         ]
         return torch.tensor(found, dtype=torch.float64)[:, 1:]
+
+    def _repr_html_(self) -> str:
+        name, values = next(iter(self.metrics.items()))
+        columns = zip(self.epsilons, values.tolist(), self.interval.tolist(), strict=True)
+        rows = [
+            {"epsilon": f"{e:.4g}", name: value, f"{name}_low": low, f"{name}_high": high}
+            for e, value, (low, high) in columns
+        ]
+        caption = f"{len(self.rows):,} samples under attack, with 95% intervals. Epsilon is in pixel units."
+        return in_notebook(html_table(rows, caption))
 
     def adversarial(self, rows: slice | Sequence[int] = slice(None)) -> Tensor:
         """Return the inputs that the model was asked about, (epsilons, rows, ...), in at least float32."""

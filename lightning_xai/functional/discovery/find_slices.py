@@ -1,6 +1,6 @@
 """Finding slices with more errors than the rest, without being told where to look."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +19,7 @@ from lightning_xai.functional.discovery.slice_search import (
 from lightning_xai.records.columns import check_length, group_codes, scramble
 from lightning_xai.records.names import check_count
 from lightning_xai.records.pairing import as_flags
+from lightning_xai.render.notebook import Listed, figures_table
 from lightning_xai.stats.intervals import rate
 
 _LEAST_PER_CLASS = 20
@@ -49,6 +50,26 @@ class FoundSlice:
     elsewhere: float
     p_value: float
     edges: dict[str, list[str]] = field(repr=False)
+
+    def figures(self) -> dict[str, Any]:
+        """Return its name and figures."""
+        rate = {"error_rate": self.error_rate, "error_rate_low": self.low, "error_rate_high": self.high}
+        return {
+            "slice": self.name,
+            "count": self.count,
+            **rate,
+            "elsewhere": self.elsewhere,
+            "p_value": self.p_value,
+        }
+
+    def _repr_html_(self) -> str:
+        return _as_html([self])
+
+
+def _as_html(found: Sequence[FoundSlice]) -> str:
+    return figures_table(
+        found, "The slices with more errors: found on half of the rows, and confirmed on the others."
+    )
 
 
 def check_options(max_conditions: int, min_count: int, max_slices: int, alpha: float) -> None:
@@ -150,7 +171,7 @@ def find_slices(
                     rule_name(columns, rule), mask, int(mask.sum()), *estimate, elsewhere, p_value, edges
                 )
             )
-    return sorted(found, key=lambda one: one.p_value)
+    return Listed(sorted(found, key=lambda one: one.p_value), _as_html)
 
 
 def _is_for_its_classes(wrong: np.ndarray, inside: np.ndarray, classes: np.ndarray) -> bool:

@@ -1,6 +1,6 @@
 """Which small part of a sample decides the prediction."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -18,6 +18,7 @@ from lightning_xai.model.predictor import Model
 from lightning_xai.model.speedups.halving import halved
 from lightning_xai.model.speedups.tuning import tuned
 from lightning_xai.records.columns import group_codes, to_numpy
+from lightning_xai.render.notebook import Listed, figures_table
 from lightning_xai.stats.intervals import rates
 from lightning_xai.tasks.base import TaskModel
 from lightning_xai.tasks.classification.labels import per_sample_classes
@@ -54,6 +55,18 @@ class Cue:
     by_class: dict[int, float] = field(repr=False)
     followers: np.ndarray = field(repr=False, compare=False)
 
+    def figures(self) -> dict[str, Any]:
+        """Return its name and figures."""
+        rate = {"follow_rate": self.follow_rate, "follow_rate_low": self.low, "follow_rate_high": self.high}
+        return {"part": self.name, **rate, "flip_rate": self.flip_rate, "count": self.count}
+
+    def _repr_html_(self) -> str:
+        return _as_html([self])
+
+
+def _as_html(cues: Sequence[Cue]) -> str:
+    return figures_table(cues, "How often the prediction follows a part that is pasted from another class.")
+
 
 def rank_cues(
     candidates: Candidates,
@@ -75,7 +88,7 @@ def rank_cues(
             share, low, high = (float(end[0]) for end in (rate.value, rate.low, rate.high))
             flips = float(np.mean(after[rows, index] != before[rows]))
             cues.append(Cue(name, box, share, low, high, flips, len(rows), by_class, rows[follows]))
-    return sorted(cues, key=lambda cue: -cue.follow_rate)
+    return Listed(sorted(cues, key=lambda cue: -cue.follow_rate), _as_html)
 
 
 def screen(

@@ -32,6 +32,7 @@ class IntegratedExplanation(Explanation):
 
     difference: Tensor
     completeness_error: Tensor
+    signed = True
 
 
 class _Averager:
@@ -123,7 +124,12 @@ def integrated_gradients(
         ]
         difference, maps = scores[0] - scores[1], values.sum(1) if kind_of(end) == "images" else values
         return IntegratedExplanation(
-            maps, averager.target, averager.logits, difference, maps.flatten(1).sum(1) - difference
+            maps,
+            averager.target,
+            averager.logits,
+            difference,
+            maps.flatten(1).sum(1) - difference,
+            inputs=end,
         )
 
 
@@ -165,5 +171,8 @@ def smooth_grad(
             lambda index, gradient: gradient.abs() / num_samples,
         )
         return Explanation(
-            values.amax(1) if kind_of(clean) == "images" else values, averager.target, averager.logits
+            values.amax(1) if kind_of(clean) == "images" else values,
+            averager.target,
+            averager.logits,
+            inputs=clean,
         )

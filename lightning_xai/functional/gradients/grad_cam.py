@@ -102,7 +102,7 @@ def grad_cam(
         classes, logits, *maps = explain_in_batches(faster, inputs, target, batch_size, explain, also)
         layers = {site.name: values[:, 0] for site, values in zip(sites, maps, strict=True)}
         values = _combine([_without_padding(own, site) for own, site in zip(maps, sites, strict=True)])
-        return CamExplanation(values[:, 0], classes, logits, layers, values[:, 1:])
+        return CamExplanation(values[:, 0], classes, logits, layers, values[:, 1:], inputs=inputs)
 
 
 def faithful_variant(model: Model, inputs: Tensor | np.ndarray) -> Variant | None:

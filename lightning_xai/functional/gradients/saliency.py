@@ -60,4 +60,4 @@ def saliency(
         if kind_of(inputs) != "integers":
             wrapped = wrapped.for_floats(inputs)
         faster = tuned(wrapped, inputs, 2 * len(inputs))
-        return Explanation(*explain_in_batches(faster, inputs, target, batch_size, explain))
+        return Explanation(*explain_in_batches(faster, inputs, target, batch_size, explain), inputs=inputs)

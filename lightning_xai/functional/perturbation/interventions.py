@@ -29,9 +29,14 @@ from lightning_xai.records.names import escape
 from lightning_xai.records.pairing import PairedTable
 from lightning_xai.records.results.base import Results
 from lightning_xai.records.results.tasks import ledger_from, results_of
+from lightning_xai.render.notebook import Named, figures_table
 from lightning_xai.tasks.base import Task, TaskModel, TaskName
 from lightning_xai.tasks.classification.scores import Outputs
 from lightning_xai.tasks.wrapping import task_model
+
+_CAPTION = (
+    "After the change, and how much worse that is. The flip rate is the share of predictions that changed."
+)
 
 
 @dataclass(frozen=True)
@@ -78,6 +83,15 @@ class Effect:
     drop: float
     p_value: float
     after: Answers = field(repr=False)
+
+    def figures(self) -> dict[str, float]:
+        """Return its main figures by name."""
+        return {self.metric: self.value} | {
+            name: getattr(self, name) for name in ("drop", "flip_rate", "p_value")
+        }
+
+    def _repr_html_(self) -> str:
+        return figures_table([self], _CAPTION)
 
     @staticmethod
     def between(before: Results, after: Results, scores: str) -> "Effect":
@@ -227,7 +241,8 @@ def interventions(
             for changed in under_conditions(*part, found["prediction"], conditions, space, seed, size):
                 found |= {f"after/{escape(changed.name)}/{name}": v for name, v in changed.columns.items()}
     table = with_groups(ledger_from(wrapped.task.name, *batches), groups)
-    return {
+    effects = {
         name: Effect.between(results_of(table), results_of(table, f"after/{escape(name)}/"), "score")
         for name in conditions
     }
+    return Named(effects, "condition", _CAPTION)

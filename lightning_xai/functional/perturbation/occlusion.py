@@ -41,6 +41,7 @@ class OcclusionExplanation(Explanation):
     settings: dict[str, Tensor]
     agreement: Tensor
     regions: dict[tuple[str, ...], Tensor]
+    signed = True
 
 
 def occlusion(
@@ -123,7 +124,9 @@ def occlusion(
             by_region[names] = torch.cat([replacer.masks(fill, 1, kept) for _, fill in fills], 1).mean(1)
         maps = torch.stack(list(settings.values()), 1)
         agreement = cosine(maps.flatten(2)[:, :, None], maps.flatten(2)[:, None])
-        return OcclusionExplanation(maps.mean(1), classes, logits, settings, agreement, by_region)
+        return OcclusionExplanation(
+            maps.mean(1), classes, logits, settings, agreement, by_region, inputs=batch
+        )
 
 
 def _by_part(
