@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import os
 from collections.abc import Iterable, Sequence
 from importlib import import_module
 from typing import Any
@@ -20,6 +21,7 @@ from lightning_xai.callbacks.recorder import Recorder
 from lightning_xai.engine.compat import attached_trainer
 from lightning_xai.engine.reading import named_fields
 from lightning_xai.model.capture.structure import named_data
+from lightning_xai.model.checkpoints import fitted_weights, read_weights
 from lightning_xai.model.compat import tree_leaves
 from lightning_xai.model.forward import call_forward
 from lightning_xai.model.isolation import private_randomness
@@ -71,6 +73,8 @@ def evaluate(
     model: nn.Module,
     dataloader: Iterable[Any],
     callbacks: Sequence[Callback] | Callback = (),
+    *,
+    ckpt_path: str | os.PathLike[str] | None = None,
     **trainer_options: Any,
 ) -> Report:
     """Run one validation pass with the callbacks, and return their results.
@@ -83,6 +87,7 @@ def evaluate(
             LightningModule with a `validation_step`.
         dataloader: A loader, a list or dict of loaders, or a list of batches.
         callbacks: Ours and any others.
+        ckpt_path: Evaluate the weights of this checkpoint or state dict. The model gets its own back.
         **trainer_options: For the `Trainer`, such as `logger`, `precision` or `accelerator`. One device is
             the default.
 
@@ -117,11 +122,21 @@ def evaluate(
         for parameter, _ in gradients:
             parameter.grad = None  # or they would move to the device with it
         attached = attached_trainer(model)
+        own = copy.deepcopy(model.state_dict()) if ckpt_path else None
         try:
+            # For a module with a step, Lightning loads it, and runs the module's hooks for that.
+            whole = has_step and str(ckpt_path).endswith(".ckpt")
+            if ckpt_path and not whole:
+                weights = fitted_weights(
+                    read_weights(ckpt_path), model, f"the checkpoint {ckpt_path}", "instead"
+                )
+                model.load_state_dict(weights, strict=False)
             module: Any = model if has_step else _Evaluated(model, recorder)
-            trainer.validate(module, dataloader, verbose=False)
+            trainer.validate(module, dataloader, ckpt_path if whole else None, verbose=False)
         finally:
             model.to(device)
+            if own is not None:
+                model.load_state_dict(own)
             for part, mode in modes:
                 part.training = mode
             for parameter, gradient in gradients:

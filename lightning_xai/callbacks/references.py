@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
-import torch
 from fsspec.core import url_to_fs
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
@@ -16,7 +15,7 @@ from lightning_xai.engine.ranks import on_first_rank
 from lightning_xai.engine.samples import Batch
 from lightning_xai.functional.perturbation.interventions import answers
 from lightning_xai.model.batching import logits_in_batches
-from lightning_xai.model.compat import uncompiled_name
+from lightning_xai.model.checkpoints import fitted_weights, read_weights
 from lightning_xai.model.forward import takes_module
 from lightning_xai.model.swapping import with_module, with_weights
 from lightning_xai.records.run import Run, load_run
@@ -68,9 +67,7 @@ class Reference:
             )
         if system.isdir(path):
             return load_run(self.source), None
-        with system.open(path) as file:
-            checkpoint = torch.load(file, map_location="cpu", weights_only=True)
-        return None, checkpoint.get("state_dict", checkpoint)
+        return None, read_weights(self.source)
 
     def stored_ledger(self, current: Pass) -> pa.Table:
         """Return the run's last ledger of this stage, or its last one if it has no such stage."""
@@ -119,28 +116,8 @@ class Reference:
     def _from_checkpoint(self, own: TaskModel) -> TaskModel:
         assert own.module is not None and self._weights is not None
         if self._placed is None:
-            self._placed = self._fit(self._weights, own.module.state_dict())
+            self._placed = fitted_weights(self._weights, own.module, self.title, f"as `{self._argument}`")
         return with_weights(own, self._placed)
-
-    def _fit(self, weights: dict[str, Tensor], own: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Match a checkpoint to the model. `evaluate` gets a bare network, saved inside a LightningModule."""
-        weights = {uncompiled_name(name): value for name, value in weights.items()}
-        plain = {name: uncompiled_name(name) for name, value in own.items() if isinstance(value, Tensor)}
-        prefixes = ["", *sorted({f"{name.partition('.')[0]}." for name in weights})]
-        fitting = [
-            prefix
-            for prefix in prefixes
-            if all(
-                getattr(weights.get(prefix + plain[name]), "shape", None) == own[name].shape for name in plain
-            )
-        ]
-        if not fitting or (len(fitting) > 1 and fitting[0]):
-            raise ValueError(
-                f"{self.title.capitalize()} does not hold exactly one set of weights that fits this model. "
-                f"Load it into its own class, and pass that model as `{self._argument}`."
-            )
-        with torch.inference_mode(False):
-            return {name: weights[fitting[0] + plain[name]].to(own[name], copy=True) for name in plain}
 
 
 def _alike(task: Task) -> Task:
