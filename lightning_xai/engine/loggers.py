@@ -54,7 +54,7 @@ def send_pages(logger: Any, pages: Pages, step: int) -> bool:
 
         media: dict[str, Any] = {tag: wandb.Image(image) for tag, image in images}
         for tag, table in pages.tables.items():
-            header, *rows = cells(table)
+            header, *rows = cells(table.rows)
             media[tag] = wandb.Table(
                 [f"{name} ({i})" if name in header[:i] else name for i, name in enumerate(header)], rows
             )
