@@ -3,7 +3,8 @@
 import copy
 import inspect
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Sized
+from contextlib import ExitStack, suppress
 from importlib import import_module
 from typing import Any
 
@@ -19,7 +20,7 @@ from lightning_xai.callbacks.gate.gate import Gate
 from lightning_xai.callbacks.gate.verdicts import raise_if_broken
 from lightning_xai.callbacks.recorder import Recorder
 from lightning_xai.engine.compat import attached_trainer
-from lightning_xai.engine.reading import named_fields
+from lightning_xai.engine.reading import named_fields, only_field
 from lightning_xai.model.capture.structure import named_data
 from lightning_xai.model.checkpoints import fitted_weights, read_weights
 from lightning_xai.model.compat import tree_leaves
@@ -37,18 +38,20 @@ class _Evaluated(LightningModule):
 
     def __init__(self, model: nn.Module, recorder: Recorder) -> None:
         super().__init__()
-        self.evaluated_model, self._recorder = model, recorder
+        self.evaluated_model, self._recorder, self.lacks_labels = model, recorder, False
         self._parameter_names = (
             [] if isinstance(model, ScriptModule) else list(inspect.signature(model.forward).parameters)[1:]
         )
 
-    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> dict[str, Any]:
-        model, forward, reader = (
-            self.evaluated_model,
-            self._recorder.settings.forward,
-            self._recorder.settings.reader,
-        )
-        inputs, labels = reader.field(batch, "inputs"), reader.field(batch, "labels")
+    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Any:
+        model, settings = self.evaluated_model, self._recorder.settings
+        forward, reader = settings.forward, settings.reader
+        self.lacks_labels = reader.lacks_labels(batch, self._parameter_names)
+        if self.lacks_labels and _overrides(model, "predict_step"):
+            step: Any = model.predict_step
+            return step(batch, batch_idx) if len(inspect.signature(step).parameters) > 1 else step(batch)
+        inputs = reader.field(batch, "inputs")
+        labels = None if self.lacks_labels else reader.field(batch, "labels")
         if isinstance(inputs, np.ndarray) and inputs.dtype.kind in "biuf":
             inputs = torch.as_tensor(inputs)
         if isinstance(inputs, Tensor) and (weight := Predictor(model, model).weight) is not None:
@@ -63,10 +66,48 @@ class _Evaluated(LightningModule):
         if task == "detection" or any(name.endswith("boxes") for name, _ in named_data(output)):
             return {}
         if task in ("regression", "segmentation") or (
-            task is None and getattr(labels, "ndim", 1) > 1 and find_scores(output, len(labels)) is None
+            task is None and getattr(labels, "ndim", 1) > 1 and find_scores(output, len(inputs)) is None
         ):
             return {"logits": named_output(output, task or "segmentation")}
-        return {"logits": class_scores(output, len(labels))}
+        return {"logits": class_scores(output, len(inputs if labels is None else labels))}
+
+
+def _lightning_base(model: nn.Module) -> type | None:
+    return next((kind for kind in type(model).__mro__ if kind.__name__ == "LightningModule"), None)
+
+
+def _overrides(model: nn.Module, step: str) -> bool:
+    base = _lightning_base(model)
+    return base is not None and getattr(type(model), step) is not getattr(base, step)
+
+
+class _Reached(Exception):
+    """A step has got as far as the model."""
+
+
+def _reach(*_: Any) -> None:
+    raise _Reached
+
+
+def _misses_labels(model: Any, loader: Any) -> bool:
+    """Tell whether a loader has inputs alone, and `validation_step` asks its batches for more.
+
+    A step may also make its own labels, as one that forecasts does. So it is run up to its first layer.
+    """
+    if not isinstance(loader, DataLoader) or not isinstance(loader.dataset, Sized) or not len(loader.dataset):
+        return False
+    with private_randomness(), ExitStack() as hooks, suppress(Exception):  # the pass will show what is wrong
+        sample = loader.dataset[0]
+        if only_field(batch := loader.collate_fn([sample] * 3 if loader.batch_sampler else sample)) is None:
+            return False
+        for part in model.modules():
+            hooks.enter_context(part.register_forward_pre_hook(_reach))
+        arguments = (batch, 0)[: len(inspect.signature(model.validation_step).parameters)]
+        try:
+            model.validation_step(*arguments)
+        except (ValueError, LookupError, TypeError):
+            return True
+    return False
 
 
 def evaluate(
@@ -85,7 +126,7 @@ def evaluate(
     Args:
         model: Any module that returns logits, boxes or (with `Recorder(task=...)`) values, or a
             LightningModule with a `validation_step`.
-        dataloader: A loader, a list or dict of loaders, or a list of batches.
+        dataloader: A loader, a list or dict of loaders, or a list of batches. A classifier's may lack labels.
         callbacks: Ours and any others.
         ckpt_path: Evaluate the weights of this checkpoint or state dict. The model gets its own back.
         **trainer_options: For the `Trainer`, such as `logger`, `precision` or `accelerator`. One device is
@@ -103,8 +144,8 @@ def evaluate(
     if recorder is None:
         listed.append(recorder := Recorder())
     # A LightningModule runs only in the Trainer of its own package: lightning or pytorch_lightning.
-    base = next((kind for kind in type(model).__mro__ if kind.__name__ == "LightningModule"), None)
-    has_step = base is not None and type(model).validation_step is not base.validation_step  # type: ignore[attr-defined]
+    base = _lightning_base(model)
+    has_step = _overrides(model, "validation_step") and not _misses_labels(model, dataloader)
     package = (
         import_module(base.__module__.removesuffix(".core.module"))
         if base and has_step

@@ -37,7 +37,8 @@ def prediction_thumbnail(
     """Return a picture with a prediction under it, coloured by whether that is right."""
     right = prediction == label if current.classifies else loss <= ledger.tolerance(current.ledger)
     badge = "" if confidence is None or not current.classifies else f"{confidence:.2f}"
-    return Thumbnail(shown, [f"→ {answer(current, prediction, loss)}"], "right" if right else "wrong", badge)
+    tone: Any = "plain" if not current.labelled else "right" if right else "wrong"
+    return Thumbnail(shown, [f"→ {answer(current, prediction, loss)}"], tone, badge)
 
 
 @dataclass(frozen=True)
@@ -72,10 +73,8 @@ def unchanged(sample: Sample) -> View:
 
 def identity_lines(current: Pass, sample: Sample) -> list[str]:
     """Return the caption that says which sample this is."""
-    return [
-        f"id {sample.id}",
-        f"{'has' if current.kind.own_score else 'is'} {current.class_name(sample.label)}",
-    ]
+    label = f"{'has' if current.kind.own_score else 'is'} {current.class_name(sample.label)}"
+    return [f"id {sample.id}", *[label] * current.labelled]
 
 
 def gallery(current: Pass, samples: Sequence[Sample], name: str, title: str, rule: str) -> Report:
@@ -99,7 +98,7 @@ def gallery(current: Pass, samples: Sequence[Sample], name: str, title: str, rul
 def _listing(current: Pass, samples: Sequence[Sample]) -> pa.Table:
     columns = {
         "id": [sample.id for sample in samples],
-        "label": [current.class_name(sample.label) for sample in samples],
+        "label": [current.label_name(sample.label) for sample in samples],
         "prediction": [answer(current, sample.prediction, sample.loss) for sample in samples],
         "confidence" if current.classifies else "error": [
             s.confidence if current.classifies else s.loss for s in samples

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_xai.callbacks import overview
+from lightning_xai.callbacks import overview, unlabelled
 from lightning_xai.callbacks.galleries import GALLERY_SIZE, gallery
 from lightning_xai.engine.compat import put_first
 from lightning_xai.engine.hooks import HookHost
@@ -19,6 +19,7 @@ from lightning_xai.engine.reading import BatchReader, Selector, name_attributes
 from lightning_xai.engine.samples import Batch
 from lightning_xai.engine.settings import Settings
 from lightning_xai.engine.stages import follow_labels
+from lightning_xai.engine.stamp import Stamp, run_folder
 from lightning_xai.maskers.base import Masker
 from lightning_xai.model.forward import Forward
 from lightning_xai.model.pixels import PixelSpace
@@ -85,6 +86,7 @@ class Recorder(HookHost):
     """
 
     kind, default_name = "Recorder", "recorder"
+    needs_labels = False
 
     def __init__(
         self,
@@ -176,10 +178,13 @@ class Recorder(HookHost):
     def scalar_names(self, trainer: Trainer) -> list[str]:
         return [
             "count",
+            "confidence",
             *dict.fromkeys(name for kind in possible_tasks(trainer) for name in kind.scalar_names()),
         ]
 
     def measure(self, batch: Batch, current: Pass) -> Mapping[str, Any]:
+        if not current.labelled:
+            return unlabelled.offer(self.name, batch, current)
         if batch.task.graded:
             overview.offer(self.name, batch, current, self.is_due(current.trainer))
         if batch.task.graded or not self.is_due(current.trainer):
@@ -194,6 +199,8 @@ class Recorder(HookHost):
         return {}
 
     def report(self, current: Pass) -> Report:
+        if not current.labelled:
+            return unlabelled.report(self.name, current)
         results = current.results()
         count, errors, metric = len(results), int((~results.correct).sum()), results.headline
         value, low, high = map(metric.text, results.overall())
@@ -282,5 +289,5 @@ def install_recorder(trainer: Trainer, stage: str) -> None:
     journal = None if stage == "predict" else install_journal(trainer)
     recorder = recorder_of(trainer) or Recorder()
     put_first(trainer, recorder)
-    if recorder.conductor is None and journal is not None:
-        recorder.open(trainer, journal.stamp)
+    if recorder.conductor is None:
+        recorder.open(trainer, journal.stamp if journal else Stamp(run_folder(trainer)))

@@ -162,8 +162,8 @@ class Views:
         arrays["ids"] = arrays["ids"].astype(str)
         table = stored.table(prefix + ("rules" if "conditions" in arrays else "probes")).to_pylist()
         drifts, probes = {str(row["id"]): row.get("drift") for row in table}, []
-        losses, tolerance = dict[str, float](), None
-        if stored.task != ledger.CLASSIFICATION:
+        losses, tolerance, labelled = dict[str, float](), None, ledger.has_labels(self._ledger(stored))
+        if stored.task != ledger.CLASSIFICATION and labelled:
             rows = self._ledger(stored)
             places = positions_in(pa.array(arrays["ids"]), ledger.column(rows, "id"))
             losses, tolerance = (
@@ -176,7 +176,8 @@ class Views:
             own = {name: arrays[f"{name}s"][row] for name in ("label", "prediction")}
             loss = losses.get(key, 0.0)
             right = own["label"] == own["prediction"] if tolerance is None else loss <= tolerance
-            probe |= {"label": _label(stored, own), **_answer(stored, own | {"loss": loss, "correct": right})}
+            own |= {"loss": loss, "correct": right} | ({} if labelled else {"label": None})
+            probe |= {"label": _label(stored, own), **_answer(stored, own)}
             if "maps" in arrays and (picture := pictures.get(key)):
                 values = arrays["maps"][row][tuple(map(slice, arrays["shapes"][row]))]
                 probe["empty"] = not (values.any() and np.isfinite(values).all())
@@ -204,6 +205,8 @@ def _error_maps(stored: StoredPass) -> dict[str, tuple[np.ndarray, bool]]:
 
 def _label(stored: StoredPass, row: dict[str, Any]) -> str:
     kind = RESULTS[stored.task]
+    if row["label"] is None:
+        return ""
     return f"{'has' if kind.own_score else 'is'} {kind.label_name(row['label'], stored.class_names)}"
 
 
@@ -212,7 +215,9 @@ def _answer(stored: StoredPass, row: dict[str, Any]) -> dict[str, Any]:
     return {
         "prediction": RESULTS[stored.task].caption(row["prediction"], row["loss"], stored.class_names),
         "confidence": row.get("confidence") if classifies else None,
-        "right": bool(row["prediction"] == row["label"] if classifies else row["correct"]),
+        "right": None
+        if row["label"] is None
+        else bool(row["prediction"] == row["label"] if classifies else row["correct"]),
     }
 
 

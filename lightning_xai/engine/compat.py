@@ -82,6 +82,12 @@ def sharded_sampler(sampler: Any) -> Any:
     return getattr(sampler.dataset, "_sampler", None)
 
 
+def batch_sampler_of(loader: Any) -> Any:
+    """Return a loader's batch sampler, without what Lightning wraps it in for `predict`."""
+    own = getattr(loader, "batch_sampler", None)
+    return own._batch_sampler if type(own).__name__ == "_IndexBatchSamplerWrapper" else own  # type: ignore[union-attr]
+
+
 def attached_trainer(module: nn.Module) -> Trainer | None:
     """Return the Trainer that a module belongs to, if any."""
     return getattr(module, "_trainer", None)
@@ -94,8 +100,11 @@ def step_compiler(module: nn.Module) -> Callable[[Any], Any] | None:
 
 @contextmanager
 def without_inference_mode(trainer: Trainer) -> Iterator[None]:
-    """Make `validate` and `test` run under `no_grad`."""
-    modes = [(loop, loop.inference_mode) for loop in (trainer.validate_loop, trainer.test_loop)]
+    """Make `validate`, `test` and `predict` run under `no_grad`."""
+    modes = [
+        (loop, loop.inference_mode)
+        for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop)
+    ]
     for loop, _ in modes:
         loop.inference_mode = False
     try:

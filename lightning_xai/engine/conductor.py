@@ -26,7 +26,7 @@ from lightning_xai.engine.step import Step
 from lightning_xai.engine.steps import StepReader
 from lightning_xai.engine.subsets import spread
 from lightning_xai.model.isolation import private_randomness
-from lightning_xai.records.ledger import measured_by, with_columns
+from lightning_xai.records.ledger import measured_by, with_columns, without_labels
 from lightning_xai.records.report import Report
 from lightning_xai.records.run import PREVIEWS
 from lightning_xai.render.writers import Pages
@@ -41,13 +41,14 @@ class Conductor:
     Attributes:
         report: The results of the last validation or test. Ranks other than 0 have only the scalars.
         due: The observers that took part in it.
+        stamp: That of the call.
         publisher: Stores and shows the results.
     """
 
     def __init__(self, trainer: Trainer, recorder: BaseObserver, settings: Settings, stamp: Stamp) -> None:
         self.report = Report()
         self.due: list[BaseObserver] = []
-        self._trainer, self._recorder, self._stamp = trainer, recorder, stamp
+        self._trainer, self._recorder, self.stamp = trainer, recorder, stamp
         self._observers = observers_of(trainer)
         self._settings = settings.with_attributes(
             name for one in self._observers for name in one.wanted_attributes()
@@ -98,18 +99,19 @@ class Conductor:
         }
 
     def start(self, kind: str, loaders: Any, closing: Closing | None = None) -> None:
-        """Begin a validation or a test."""
+        """Begin a validation, a test or a prediction."""
         trainer, rehearsal = self._trainer, self._trainer.sanity_checking
         self.report, self._faults = Report(), {}
         self.publisher.start(closing)
         if trainer.ckpt_path and trainer.state.fn == "fit" and not self._relocated:
             self._relocated = True
             with sparing_training(trainer, "The run's earlier passes could not be looked for"):
-                relocate(self._observers, self._stamp.folder, str(trainer.ckpt_path))
+                relocate(self._observers, self.stamp.folder, str(trainer.ckpt_path))
         self.due = [
             one
             for one in self.able
             if (one.name not in closing.done if closing else rehearsal or one.is_due(trainer))
+            and not (trainer.predicting and one.needs_labels)
         ]
         if self.due and self._recorder not in self.due:
             self.due.insert(0, self._recorder)
@@ -184,7 +186,7 @@ class Conductor:
                 )
                 for observer in self._working(recording):
                     with self._policy.turn(observer, recording.turns):
-                        observer.check_task(task)
+                        observer.check_task(task, step.has_labels)
                         model = model or (step.model() if observer.calls_model else None)
             for recording in recordings:
                 self._record(recording, step, model)
@@ -269,7 +271,8 @@ class Conductor:
                     pages.add(own, prefix)
                 stored_only[observer.name] = own.columns
                 report.include(replace(own, columns={}), prefix)
-        report.ledgers[current.stage] = with_columns(current.ledger, stored_only)
+        rows = with_columns(current.ledger, stored_only)
+        report.ledgers[current.stage] = rows if current.labelled else without_labels(rows)
         if self._working(recording) and not current.rehearsal:
             with turns.timed(self._recorder):
                 faults = {

@@ -70,6 +70,7 @@ class FaultPolicy:
                 yield
         except Exception as error:
             aside = isinstance(error, UnsupportedTask) and getattr(observer, "stands_aside", False)
+            aside |= self._trainer.predicting  # no fault of ours ends a prediction either
             if aside or (
                 observer.optional and (observer.name not in self._proven or isinstance(error, SampleMismatch))
             ):
@@ -114,4 +115,4 @@ def sparing_training(trainer: Trainer, what: str) -> Iterator[list[str]]:
 
 
 def _is_training(trainer: Trainer) -> bool:
-    return trainer.state.fn == "fit" and not trainer.sanity_checking
+    return (trainer.state.fn == "fit" and not trainer.sanity_checking) or trainer.predicting

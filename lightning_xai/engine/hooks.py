@@ -1,16 +1,20 @@
 """Lightning's hooks, handed to the Conductor on behalf of all observers."""
 
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_xai.engine.compat import without_inference_mode
 from lightning_xai.engine.conductor import Conductor
 from lightning_xai.engine.observer import BaseObserver, observers_of
-from lightning_xai.engine.ranks import is_sharded
+from lightning_xai.engine.ranks import is_sharded, on_first_rank
 from lightning_xai.engine.settings import Settings
 from lightning_xai.engine.stamp import Stamp
+from lightning_xai.model.fingerprints import weights_fingerprint
+from lightning_xai.records.calls import run_of_weights
 from lightning_xai.records.report import Report
 
 
@@ -31,6 +35,7 @@ class HookHost(BaseObserver):
         self.conductor: Conductor | None = None
         self.last_report = Report()
         self._until_the_end = ExitStack()
+        self._last_task: str | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         fresh = {"conductor": None, "last_report": Report(), "_until_the_end": ExitStack()}
@@ -38,7 +43,7 @@ class HookHost(BaseObserver):
 
     def open(self, trainer: Trainer, stamp: Stamp) -> None:
         """Get ready for one call of the Trainer."""
-        observers = observers_of(trainer)
+        observers = [one for one in observers_of(trainer) if not (trainer.predicting and one.needs_labels)]
         names = [observer.name for observer in observers]
         for name in {name for name in names if names.count(name) > 1}:
             raise ValueError(f"Two callbacks are named {name!r}, and would log over each other. Set `name=`.")
@@ -54,7 +59,13 @@ class HookHost(BaseObserver):
                 "Train with the callbacks that only read predictions, and run the others "
                 "on the checkpoint with lightning_xai.evaluate."
             )
-        self.conductor, self.last_report = Conductor(trainer, self, self.settings, stamp), Report()
+        # Without labels no step shows its task, so that of the last validation stands.
+        settings = (
+            replace(self.settings, task=self.settings.task or self._last_task)
+            if trainer.predicting
+            else self.settings
+        )
+        self.conductor, self.last_report = Conductor(trainer, self, settings, stamp), Report()
         self._until_the_end.callback(self.conductor.close)
         if any(observer.calls_model for observer in observers):
             # A tensor that the model caches under inference mode cannot take part in a gradient.
@@ -63,6 +74,7 @@ class HookHost(BaseObserver):
     def _close(self) -> None:
         self._until_the_end.close()
         if self.conductor is not None:
+            self._last_task = min(self.conductor.tasks, default=self._last_task)
             self.last_report, self.conductor = self.conductor.report, None
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -109,7 +121,22 @@ class HookHost(BaseObserver):
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._running.publisher.publish()
 
-    on_test_batch_start = on_validation_batch_start
-    on_test_batch_end = on_validation_batch_end
-    on_test_epoch_end = on_validation_epoch_end
+    def on_predict_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        stamp = (
+            self._running.stamp
+        )  # a prediction has no Journal, and joins the run that has seen its weights
+        stamp.weights = "" if is_sharded(trainer) else weights_fingerprint(pl_module)
+        stamp.run = on_first_rank(trainer, lambda: run_of_weights(stamp.folder, stamp.weights) or stamp.run)
+        self._running.start("predict", trainer.predict_dataloaders)
+
+    def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._running.publisher.publish()
+        for stored in self._running.publisher.stored:
+            rank_zero_info(
+                f"The predictions are stored under the stage {stored.stage!r} in {stored.location}"
+            )
+
+    on_predict_batch_start = on_test_batch_start = on_validation_batch_start
+    on_predict_batch_end = on_test_batch_end = on_validation_batch_end
+    on_predict_epoch_end = on_test_epoch_end = on_validation_epoch_end
     on_test_end = on_validation_end

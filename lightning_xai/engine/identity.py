@@ -10,7 +10,7 @@ import pyarrow as pa
 from torch import Tensor
 from torch.utils.data import BatchSampler, DistributedSampler, SequentialSampler
 
-from lightning_xai.engine.compat import sharded_sampler
+from lightning_xai.engine.compat import batch_sampler_of, sharded_sampler
 from lightning_xai.model.fingerprints import sample_hashes
 from lightning_xai.records.columns import scramble, to_numpy
 
@@ -23,7 +23,7 @@ class Order:
     """
 
     def __init__(self, loader: Any, rank: int, ranks: int) -> None:
-        batches = getattr(loader, "batch_sampler", None)
+        batches = batch_sampler_of(loader)
         sampler = getattr(batches, "sampler", getattr(loader, "sampler", None))
         self._seen, self._size = 0, math.inf
         self._batches = batches if type(batches) is BatchSampler else None
@@ -35,7 +35,9 @@ class Order:
         if isinstance(sampler, DistributedSampler):
             self._rank, self._ranks = sampler.rank, sampler.num_replicas
             self._size = len(sampler.dataset)  # type: ignore[arg-type]
-            fixed = not sampler.shuffle and type(sampler).__name__.startswith("DistributedSampler")
+            fixed = not sampler.shuffle and type(sampler).__name__.removeprefix("Unrepeated").startswith(
+                "DistributedSampler"
+            )
             # Lightning shards any other sampler by wrapping it.
             sampler = range(self._size) if (inner := sharded_sampler(sampler)) is None else inner
         indices = range(len(sampler)) if type(sampler) is SequentialSampler else sampler

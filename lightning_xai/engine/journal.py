@@ -19,6 +19,7 @@ from lightning_xai.records.calls import (
     Observation,
     earlier_calls,
     facts_of,
+    run_of_weights,
     shares_folder,
     write_call,
 )
@@ -161,8 +162,7 @@ class Journal(XAICallback):
         """Return the run that has trained or validated the module's weights, or else a new one."""
         if self._loaded or (is_sharded(trainer) and "run" in self.state):
             return str(self.state.get("run", self.stamp.run))
-        calls = earlier_calls(self.stamp.folder, self._record.number)
-        return next((call.run for call in calls if self.stamp.weights in call.weights), new_name())
+        return run_of_weights(self.stamp.folder, self.stamp.weights, self._record.number) or new_name()
 
     def on_validation_batch_start(self, trainer: Trainer, pl_module: LightningModule, *batch: Any) -> None:
         self._witness.before_batch()

@@ -98,6 +98,7 @@ class BaseObserver(XAICallback):
         changes_inputs: Whether its results are about changes to the inputs, and so about no other input.
         calls_model: Whether it needs `Batch.model` or `Pass.share`.
         uses_probes: Whether it needs `Pass.probes`.
+        needs_labels: Whether it has no meaning for samples without labels.
         subset: How many seeded samples it measures and reports on, or None for all.
         optional: Whether to leave it out, and not to raise, if it cannot work on this model or data.
     """
@@ -108,14 +109,20 @@ class BaseObserver(XAICallback):
     changes_inputs = False
     calls_model = False
     uses_probes = False
+    needs_labels = True
     subset: int | None = None
     optional = False
 
     def check(self, trainer: Trainer) -> None:
         """Raise for any mistake that shows before the first batch. Runs once per fit, validate or test."""
 
-    def check_task(self, task: str) -> None:
+    def check_task(self, task: str, labelled: bool = True) -> None:
         """Raise if it has no meaning for a task."""
+        if self.needs_labels and not labelled:
+            raise OtherTask(
+                f"{type(self).__name__} needs labels, and the batch has none. If it has, pass "
+                "Recorder(labels=...)."
+            )
         if self.tasks is not None and task not in self.tasks:
             hint = " List the labels to follow, as Recorder(multilabel=[...])." * (task == "multilabel")
             raise OtherTask(

@@ -40,6 +40,8 @@ class Pass:
         stage: `val` or `test`, with the loader's name or index where there are several.
         epoch: The Trainer's epoch.
         rehearsal: Whether this is the sanity check, of which nothing is logged or kept.
+        labelled: Whether its samples have labels. If not, their predictions stand in for these until it is
+            stored.
         loader: Gives its batches, unless they are mixed with those of others.
         task: The name of the task, once a batch has been seen.
         class_names: A name per class, once a batch has been seen.
@@ -57,6 +59,7 @@ class Pass:
     stage: str
     epoch: int
     rehearsal: bool
+    labelled: bool = True
     loader: Any = None
     task: str = CLASSIFICATION
     class_names: list[str] = field(default_factory=list)
@@ -100,6 +103,10 @@ class Pass:
     def class_name(self, index: float) -> str:
         """Return a label or a prediction in words."""
         return self.kind.label_name(index, self.class_names)
+
+    def label_name(self, label: float) -> str | None:
+        """Return a sample's label in words, if it has one."""
+        return self.class_name(label) if self.labelled else None
 
     def state(self, owner: str, kind: type[T]) -> T:
         """Return what a callback carries from one phase of this pass to the next: at first, `kind()`."""

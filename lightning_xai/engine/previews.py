@@ -9,6 +9,7 @@ import pyarrow as pa
 from lightning_xai.engine.passes import Pass
 from lightning_xai.engine.ranks import collect
 from lightning_xai.engine.samples import Batch
+from lightning_xai.engine.stages import batch_count
 from lightning_xai.maskers.text.masker import TextMasker
 from lightning_xai.records.evidence import encode_picture
 from lightning_xai.records.run import PREVIEWS
@@ -32,10 +33,7 @@ class Previews:
 
     def offer(self, batch: Batch, current: Pass, loader: int, parts: int) -> None:
         """Take the share of the errors that is due to one of a batch's `parts`: seeded, or the worst."""
-        counts = (
-            current.trainer.num_test_batches if current.trainer.testing else current.trainer.num_val_batches
-        )
-        batches = float(counts[loader] if isinstance(counts, list) else counts)
+        batches = batch_count(current.trainer, loader)
         share = self._per_pass / current.trainer.world_size
         self._allowance += share / parts / (batches if math.isfinite(batches) else 16)
         wrong = np.flatnonzero(batch.wrong)

@@ -123,8 +123,10 @@ class Publisher:
             self._written.append((stored, pages))
 
     def log(self, module: LightningModule, scalars: Mapping[str, float]) -> None:
-        """Log the scalars of all stages, on every rank. Those of a closing pass go to the loggers alone."""
-        if self._closing is None:
+        """Log all stages' scalars, on every rank. A closing pass's and a prediction's go to loggers alone."""
+        if self._trainer.predicting:
+            self._unlogged = dict(scalars)
+        elif self._closing is None:
             self._unlogged = log_scalars(module, scalars)
             self._overflow.update(self._unlogged)
         elif not self._closing.aside:
@@ -139,7 +141,7 @@ class Publisher:
         for logger in trainer.loggers if unlogged else ():
             with sparing_training(trainer, f"{type(logger).__name__} has not taken our scalars"):
                 send_scalars(logger, unlogged, step)
-        users = users_scalars(trainer) if self._closing is None else {}
+        users = users_scalars(trainer) if self._closing is None and not trainer.predicting else {}
         for stored, pages in written:
             with self._storing(stored.stage, stored.epoch):
                 scalars = {name: float(value) for name, value in users.items()} | stored.scalars

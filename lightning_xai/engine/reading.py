@@ -1,7 +1,7 @@
 """Reading a user's batch."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -142,6 +142,17 @@ def pick(batch: Any, selector: Selector, argument: str) -> Any:
     raise ValueError(f"`{argument}` asks for {selector!r}, which the batch does not have. {hint}")
 
 
+def only_field(batch: Any) -> Any:
+    """Return the inputs of a batch that holds nothing else: a tensor or texts, alone or in a list.
+
+    Else None.
+    """
+    listed = isinstance(batch, tuple | list)
+    if isinstance(batch, Tensor | np.ndarray) or (listed and all(isinstance(one, str) for one in batch)):
+        return batch
+    return only_field(batch[0]) if listed and len(batch) == 1 else None
+
+
 def _usual(batch: Any, argument: str) -> Selector:
     position = list(_USUAL_KEYS).index(argument)
     if isinstance(batch, tuple | list) and len(batch) > 1 and not isinstance(batch[position], Mapping):
@@ -191,6 +202,8 @@ class BatchReader:
     def field(self, batch: Any, argument: str) -> Any:
         """Return the batch's `inputs` or `labels`, as it holds them."""
         selector = getattr(self, argument)
+        if selector is None and argument == "inputs" and (alone := only_field(batch)) is not None:
+            return alone
         return pick(batch, _usual(batch, argument) if selector is None else selector, argument)
 
     def usual_field(self, batch: Any, argument: str) -> Any:
@@ -201,6 +214,17 @@ class BatchReader:
             return self.field(batch, argument)
         except ValueError:
             return None
+
+    def lacks_labels(self, batch: Any, known: Collection[str]) -> bool:
+        """Tell whether a batch has no field that could be the labels. The model reads the `known` ones."""
+        if self.labels is not None or only_field(batch) is not None:
+            return self.labels is None
+        fields: dict[Any, Any] = dict(named_fields(batch))
+        if type(batch) in (tuple, list):
+            fields |= {place: one for place, one in enumerate(batch) if not isinstance(one, Mapping)}
+        inputs = self.usual_field(batch, "inputs")
+        used = {*known} - {*_USUAL_KEYS["labels"]} | {self.ids, self.groups, *self.attributes.values()}
+        return inputs is not None and all(own is inputs or name in used for name, own in fields.items())
 
     def columns(self, batch: Any, courier: Courier) -> Columns:
         """Copy the ids, groups, attributes and regions out of a batch.

@@ -15,7 +15,7 @@ from lightning_xai.engine.observer import BaseObserver, observers_of
 from lightning_xai.engine.passes import Pass
 from lightning_xai.engine.ranks import collect, on_first_rank
 from lightning_xai.engine.samples import Batch, Reservoir, stack_inputs
-from lightning_xai.engine.stages import Stage
+from lightning_xai.engine.stages import Stage, batch_count
 from lightning_xai.engine.step import Step
 from lightning_xai.engine.subsets import Subset, spread
 from lightning_xai.functional.discovery.properties import input_properties
@@ -43,6 +43,7 @@ class _Share:
     has_pictures: bool
     other_inputs: tuple[str, ...]
     judged: bool
+    labelled: bool
 
 
 class Recording:
@@ -78,6 +79,7 @@ class Recording:
         self.current = replace(
             self.current,
             task=step.task.name,
+            labelled=step.has_labels,
             class_names=names,
             has_pictures=step.reading.has_pictures,
             other_inputs=step.other_inputs,
@@ -153,9 +155,7 @@ class Recording:
         owner, places = observer.name, {}
         if observer.subset is not None and not self.current.rehearsal:
             if owner not in self._subsets:
-                trainer = self.current.trainer
-                batches = trainer.num_test_batches if trainer.testing else trainer.num_val_batches
-                limit = batches[self.stage.index] if isinstance(batches, list) else batches
+                limit = batch_count(self.current.trainer, self.stage.index)
                 self._subsets[owner] = Subset(observer.subset, self._order.expected(limit, len(batch.ids)))
             if not len(rows := self._subsets[owner].choose(batch.draws)):
                 return
@@ -198,6 +198,7 @@ class Recording:
             current.has_pictures,
             current.other_inputs,
             self.judged,
+            current.labelled,
         )
 
     def close(self, recorder: str) -> bool:
@@ -211,6 +212,7 @@ class Recording:
         self.current = replace(
             current,
             task=whole.task,
+            labelled=whole.labelled,
             class_names=whole.class_names,
             has_pictures=whole.has_pictures,
             other_inputs=whole.other_inputs,

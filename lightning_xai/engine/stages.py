@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import CombinedLoader
 
 from lightning_xai.engine.compat import takes_turns
@@ -44,13 +45,20 @@ def follow_labels(multilabel: bool | Sequence[str], class_names: Sequence[str] |
 
 
 def find_stages(kind: str, loaders: Any, labels: Mapping[str, int]) -> list[Stage]:
-    """Return the stages of the Trainer's loaders. `kind` is `val` or `test`."""
+    """Return the stages of the Trainer's loaders. `kind` is `val`, `test` or `predict`."""
     columns: dict[str, int | None] = {f"_{escape(name)}": column for name, column in labels.items()}
     return [
         Stage(name + suffix, index, loader, column)
         for index, (name, loader) in enumerate(_name_loaders(kind, loaders).items())
         for suffix, column in (columns or {"": None}).items()
     ]
+
+
+def batch_count(trainer: Trainer, loader: int) -> float:
+    """Return how many batches this rank takes from a loader of the pass that is running."""
+    loop = "predict" if trainer.predicting else "test" if trainer.testing else "val"
+    counts = getattr(trainer, f"num_{loop}_batches")
+    return float(counts[loader] if isinstance(counts, list) else counts)
 
 
 def _name_loaders(kind: str, loaders: Any) -> dict[str, Any]:

@@ -28,6 +28,7 @@ class Step:
         key: Equal for steps that compute the same function.
         model: Returns that function, checked against `logits`, or raises to say why there is none.
         results: The ledger's columns, where they had to be made on the device.
+        has_labels: If not, the predictions stand in for them.
     """
 
     reading: Reading
@@ -41,6 +42,7 @@ class Step:
     key: int
     model: Callable[[], TaskModel]
     results: Predictions | None = None
+    has_labels: bool = True
 
     @property
     def labelled(self) -> np.ndarray:

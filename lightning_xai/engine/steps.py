@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 from lightning.pytorch import Trainer
+from torch import Tensor
 
 from lightning_xai.engine.compat import step_compiler
 from lightning_xai.engine.models import Course, StepModels
 from lightning_xai.engine.other_tasks import OtherTasks, clues_of
 from lightning_xai.engine.picking import (
     BatchCopy,
+    Labels,
     Picked,
     inputs_of,
     labels_of,
@@ -21,7 +23,7 @@ from lightning_xai.engine.picking import (
     per_sample,
     without_ignored,
 )
-from lightning_xai.engine.predictions import PredictionFinder
+from lightning_xai.engine.predictions import PredictionFinder, StepPredictions
 from lightning_xai.engine.ranks import is_sharded
 from lightning_xai.engine.reading import Reading
 from lightning_xai.engine.settings import Settings
@@ -89,9 +91,16 @@ class StepReader:
         self._trace = tracer.start(batch, self.tasks.get(loader, self._settings.task) != CLASSIFICATION)
         if columns is not None:
             # The selectors are followed too, which shows where the step computes the same.
-            fields = [reader.usual_field(batch, name) for name in ("inputs", "labels")]
+            fields = self._fields(batch)
             with tracer.unseen():
                 self._before = BatchCopy(batch, columns, *(Picked.of(one, self._trace) for one in fields))
+
+    def _fields(self, batch: Any) -> list[Any]:
+        reader = self._settings.reader
+        return [
+            reader.usual_field(batch, "inputs"),
+            None if self._trainer.predicting else reader.usual_field(batch, "labels"),
+        ]
 
     def stop(self) -> None:
         """Stop following. That is harmless where no step is being followed."""
@@ -115,10 +124,10 @@ class StepReader:
         fetched = before is None or before.batch is not batch  # by a step that takes the iterator
         trace = following.tracer.complete(batch if fetched else None)
         if before is None or fetched:
-            fields = (
-                Picked.of(settings.reader.usual_field(batch, name), trace) for name in ("inputs", "labels")
-            )
+            fields = (Picked.of(one, trace) for one in self._fields(batch))
             before = BatchCopy(batch, settings.reader.columns(batch, self.courier), *fields)
+        if self._trainer.predicting or getattr(self._trainer.lightning_module, "lacks_labels", False):
+            return self._classified(following, trace, before, output, has_labels=False)
         if (task := self.tasks.get(following.loader, settings.task)) != CLASSIFICATION:
             clues = clues_of(trace, before, output, self.root, settings)
             if (task := self.tasks.setdefault(following.loader, task or task_of(clues))) != CLASSIFICATION:
@@ -131,19 +140,27 @@ class StepReader:
         self.tasks[following.loader] = CLASSIFICATION
         return self._classified(following, trace, before, output)
 
-    def _classified(self, following: _Following, trace: Trace, before: BatchCopy, output: Any) -> Step:
+    def _classified(
+        self, following: _Following, trace: Trace, before: BatchCopy, output: Any, has_labels: bool = True
+    ) -> Step:
         settings, batch = self._settings, before.batch
+        if not has_labels and settings.task not in (None, CLASSIFICATION):
+            raise ValueError(f"Samples without labels are for classifiers, and this is {settings.task}.")
         found = following.finder.find(trace, before, output)
         self.courier.wait_for(found.scores)
         scores, predicted, judged, given = self.courier.fetch(
             found.scores, found.classes, found.labels and found.labels.content, before.labels.content
         )
         head, count = found.head, len(scores)
-        labels = labels_of(
-            found.labels, judged, replace(before.labels, content=given), settings.reader, count, batch
+        labels = (
+            labels_of(
+                found.labels, judged, replace(before.labels, content=given), settings.reader, count, batch
+            )
+            if has_labels
+            else _predictions_as_labels(found, scores, predicted, before.inputs.count, settings)
         )
         ignored = ignored_index(head) if head and settings.ignore_index is None else settings.ignore_index
-        classes = without_ignored(labels.classes, ignored, found.signed)
+        classes = without_ignored(labels.classes, ignored if has_labels else None, found.signed)
         inputs = inputs_of(
             head.scores.value if head else None,
             before.inputs,
@@ -182,6 +199,7 @@ class StepReader:
             size,
             judged=head is None or bool(head.judgements or head.rivals),
             other_inputs=other_inputs(course.extras if course else (), labels.fields, settings.reader),
+            has_labels=has_labels,
             key=course.key if course else 0,
             model=partial(
                 following.models.model,
@@ -198,3 +216,26 @@ class StepReader:
         left_out = torch.ones(count, dtype=torch.bool).index_fill(0, chosen, False)
         classes = classes.masked_fill(left_out.view(-1, *[1] * (classes.ndim - 1)), IGNORED_LABEL)
         return replace(step, reading=replace(reading, labels=classes))
+
+
+def _predictions_as_labels(
+    found: StepPredictions, scores: Tensor, decided: Tensor | None, size: int | None, settings: Settings
+) -> Labels:
+    """Return the predictions in the place of the labels that a batch lacks."""
+    head, rule, logits = found.head, found.task.rule, found.task.logits(scores)
+    said = settings.task or settings.outputs or settings.threshold or settings.reader.class_names
+    if scores.shape[1] == 1 and not (
+        said or found.task.outputs == "probabilities" or (head and (head.scores.squash or head.decisions))
+    ):
+        raise ValueError(
+            "The step gives one number per sample, which could be a logit or a quantity. For a logit, pass "
+            "Recorder(task='classification')."
+        )
+    if decided is None:
+        decided = (
+            (logits > logits.new_tensor(rule.cuts)).long() if rule.multilabel else found.task.predict(logits)
+        )
+    whole = size in (None, len(scores))
+    return Labels(
+        decided.clamp_min(0), frozenset(), np.arange(len(scores)) if whole else None, size or len(scores)
+    )

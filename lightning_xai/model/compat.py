@@ -159,28 +159,29 @@ def saved_for_backward(node: Any, name: str) -> Any:
 
 
 def tapped_iterator(loader: Any, tap: Callable[[Any], Any]) -> Any:
-    """Return a new iterator of a DataLoader, whose batch sampler has gone through `tap`."""
-    own, sampler = vars(loader), loader.batch_sampler
-    own["batch_sampler"] = tap(sampler)
+    """Return a new iterator of a DataLoader, whose source of indices has gone through `tap`."""
+    own, sampler = vars(loader), loader._index_sampler
+    name = "sampler" if loader.batch_sampler is None else "batch_sampler"
+    own[name] = tap(sampler)
     try:
         return type(loader)._get_iterator(loader)
     finally:
-        own["batch_sampler"] = sampler
+        own[name] = sampler
 
 
 @contextmanager
 def tapping(loader: Any, tap: Callable[[Any], Any]) -> Iterator[None]:
     """Make a plain DataLoader's iterators by `tapped_iterator`, and leave any other loader alone."""
     plain = getattr(type(loader), "_get_iterator", None) is torch.utils.data.DataLoader._get_iterator
-    if plain and loader.batch_sampler is not None:
+    if plain:
         vars(loader)["_get_iterator"] = partial(tapped_iterator, loader, tap)
         if loader._iterator is not None:  # its workers persist
-            loader._iterator._index_sampler = tap(loader.batch_sampler)
+            loader._iterator._index_sampler = tap(loader._index_sampler)
     try:
         yield
     finally:
         if plain and vars(loader).pop("_get_iterator", None) and loader._iterator is not None:
-            loader._iterator._index_sampler = loader.batch_sampler
+            loader._iterator._index_sampler = loader._index_sampler
 
 
 def sampler_of(iterator: Any) -> Any:

@@ -1,6 +1,7 @@
 """The record of each call of a Trainer, under `<log_dir>/xai/calls/`: the facts that gates are judged on."""
 
 import os
+import sys
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
@@ -104,6 +105,11 @@ def earlier_calls(folder: str, number: int) -> Iterator[Call]:
             yield read_call(folder, earlier)
         except DamagedFile:
             return
+
+
+def run_of_weights(folder: str, weights: str, before: int = sys.maxsize) -> str | None:
+    """Return the run that has last trained or validated these weights, in the calls before one."""
+    return next((call.run for call in earlier_calls(folder, before) if weights in call.weights), None)
 
 
 @dataclass(frozen=True)

@@ -136,8 +136,31 @@ def measured_by(ledger: pa.Table, callback: str) -> np.ndarray:
     return np.flatnonzero(np.any([one.is_valid() for one in own], 0)) if own else np.arange(len(ledger))
 
 
+def without_labels(ledger: pa.Table) -> pa.Table:
+    """Return a ledger in which all is null that the predictions have given as stand-ins for labels."""
+    for name in {"label", "loss", "correct", "pixels/true", "pixels/intersection", "pixels/right"} & set(
+        ledger.column_names
+    ):
+        ledger = ledger.set_column(
+            ledger.column_names.index(name), name, pa.nulls(len(ledger), ledger[name].type)
+        )
+    return ledger
+
+
+def has_labels(ledger: pa.Table) -> bool:
+    """Tell whether its samples have labels."""
+    return "label" not in ledger.column_names or not ledger["label"].null_count
+
+
+def check_labelled(ledger: pa.Table) -> None:
+    """Raise `ValueError` unless they have."""
+    if not has_labels(ledger):
+        raise ValueError("This pass has no labels, so no prediction is right or wrong.")
+
+
 def correct(ledger: pa.Table) -> np.ndarray:
     """Return which samples were predicted right, or within the tolerance."""
+    check_labelled(ledger)
     if task(ledger) != CLASSIFICATION:
         return values(ledger, "correct")
     return np.asarray(values(ledger, "prediction") == values(ledger, "label"))
@@ -181,6 +204,8 @@ def match_ids(ids: pa.Array, others: pa.Array, other_name: str) -> np.ndarray:
 
 def align(ledger: pa.Table, other: pa.Table, other_name: str) -> pa.Table:
     """Return `other` in the row order of `ledger`, having checked that it is about the same samples."""
+    check_labelled(ledger)
+    check_labelled(other)
     if task(ledger) != task(other):
         raise SampleMismatch(f"This pass is of {task(ledger)}, and {other_name} is of {task(other)}.")
     other = other.take(match_ids(column(ledger, "id"), column(other, "id"), other_name))

@@ -241,8 +241,14 @@ class Run:
     damaged: list[str] = field(default_factory=list, repr=False)
 
     def last(self, stage: str | None = None, epoch: int | None = None) -> StoredPass:
-        """Return the last pass, or the last one of a stage or an epoch. `train` comes after all others."""
-        for stored in sorted(self.passes[::-1], key=lambda one: one.stage == TRAINING):
+        """Return the last pass, or the last one of a stage or an epoch.
+
+        A validation or a test is preferred to a prediction, and that to the pass about the training set.
+        """
+        latest_first = self.passes[::-1]
+        for stored in sorted(
+            latest_first, key=lambda one: (one.stage == TRAINING, one.stage[:7] == "predict")
+        ):
             if stage in (None, stored.stage) and epoch in (None, stored.epoch):
                 return stored
         held = {p.stage: [q.epoch for q in self.passes if q.stage == p.stage] for p in self.passes}

@@ -34,7 +34,8 @@ def _bars(bars: Sequence[Bar], signed: bool) -> str:
 def html_image(image: Image.Image, description: str) -> str:
     """Return a picture inside its tag."""
     image.save(file := io.BytesIO(), "PNG")
-    return f'<img src="data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}" alt="{escape(description)}">'
+    content = base64.b64encode(file.getvalue()).decode()
+    return f'<img src="data:image/png;base64,{content}" alt="{escape(description)}">'
 
 
 def _card(card: Card) -> str:

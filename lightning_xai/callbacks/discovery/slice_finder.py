@@ -207,7 +207,7 @@ class SliceFinder(Observer):
                 f"Where {one.name} ({one.count:,} samples), {clause} elsewhere.{_taken_for(one, current)}"
             )
             report.findings[f"{ALARM * alarming}slice_{index}"] = (
-                sentence + f" To follow it: {pins[index]}" * bool(pins[index])
+                sentence + f" To follow it, add {pins[index]}." * bool(pins[index])
             )
         self._add(report, "slices", found, current, pins)
         if cluster is not None:

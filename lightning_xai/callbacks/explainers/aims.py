@@ -47,7 +47,7 @@ class Aim:
                 "prediction": "the prediction",
                 "contrast": "the prediction against the label or the runner-up",
             }
-            return (words | {"label": current.kind.explained}).get(
+            return (words | {"label": current.kind.explained if current.labelled else "the prediction"}).get(
                 self.wanted or "label", f"class {self.wanted}"
             )
         return (

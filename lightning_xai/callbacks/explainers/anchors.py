@@ -67,6 +67,8 @@ class Anchors(Prober):
         name: As for every callback.
     """
 
+    needs_labels = False
+
     kind, default_name = "Anchors", "anchors"
     tasks = ("classification", "regression")
 
@@ -221,7 +223,7 @@ class Anchors(Prober):
 
 def _rows(found: Iterable[tuple[Sample, dict[str, Any]]], current: Pass) -> list[dict[str, Any]]:
     return [
-        {"id": sample.id, "label": current.class_name(sample.label)}
+        {"id": sample.id, "label": current.label_name(sample.label)}
         | {name: row[name] for name in ("rule", "precision", "samples", "lower_bound", "proven")}
         | {"coverage": row["rule_coverage"]}
         for sample, row in found

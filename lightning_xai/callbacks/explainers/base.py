@@ -68,6 +68,8 @@ class Explainer(Prober):
         name: As for every callback.
     """
 
+    needs_labels = False
+
     def __init__(
         self,
         *,

@@ -39,7 +39,7 @@ def error_report(
     rows = [
         {
             "id": one.id,
-            "label": current.class_name(one.label),
+            "label": current.label_name(one.label),
             "prediction": answer(current, one.prediction, one.loss),
         }
         | ({} if one.strongest is None else {"strongest": one.strongest})

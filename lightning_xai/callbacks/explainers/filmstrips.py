@@ -95,7 +95,7 @@ def probe_table(title: str, current: Pass, now: Frame, moves: Mapping[str, Mappi
     for key, probe in now.probes.items():
         row = {
             "id": probe.id,
-            "label": current.class_name(probe.label),
+            "label": current.label_name(probe.label),
             "prediction": answer(current, probe.prediction, probe.loss),
         }
         move = moves.get(key, {})

@@ -56,6 +56,7 @@ class Interventions(Observer):
 
     kind, default_name = "Interventions", "interventions"
     calls_model = changes_inputs = True
+    needs_labels = False
 
     def __init__(
         self,
@@ -90,7 +91,7 @@ class Interventions(Observer):
             *_PAIRED,
         ]
         each = [f"{escape(name)}/{figure}" for name in self.conditions for figure in figures]
-        return [*(f"worst_{name}" for name in metrics), "worst_drop", *each]
+        return [*(f"worst_{name}" for name in metrics), "worst_drop", "worst_flip_rate", *each]
 
     def prepare(self, current: Pass) -> None:
         for reference in self._references.values():
@@ -133,6 +134,8 @@ class Interventions(Observer):
         return results_of(rows, "" if own else f"{self.name}/{_prefix(condition, reference)}")
 
     def report(self, current: Pass) -> Report:
+        if not current.labelled:
+            return self._flips(current)
         before, report, lines = current.results(), Report(), list[dict[str, Any]]()
         metric, clean = before.headline, before.overall()[0]
         name = metric.name
@@ -176,6 +179,34 @@ class Interventions(Observer):
         caption += " Score change is that of the true class's probability." * current.classifies
         report.tables["table"] = Table(caption, pa.Table.from_pylist(lines))
         self._add_matrices(report, current, metric)
+        if current.has_pictures:
+            self._add_examples(report, current)
+        return report
+
+    def _flips(self, current: Pass) -> Report:
+        """Without labels, the predictions before the change stand in for them, so an error is a flip."""
+        if not current.classifies:
+            raise ValueError(
+                "Without labels, Interventions needs a stage per label: Recorder(multilabel=[...])."
+            )
+        report, lines = Report(), list[dict[str, Any]]()
+        for condition in self.conditions:
+            kept, low, high = self._results(current.ledger, condition).overall()
+            lines.append(
+                {
+                    "condition": condition,
+                    "flip_rate": 1 - kept,
+                    "flip_rate_low": 1 - high,
+                    "flip_rate_high": 1 - low,
+                }
+            )
+            report.scalars[f"{escape(condition)}/flip_rate"] = 1 - kept
+        lines.sort(key=lambda line: -line["flip_rate"])
+        report.scalars["worst_flip_rate"] = worst = lines[0]["flip_rate"]
+        report.findings["worst"] = f"Under {lines[0]['condition']}, {worst:.0%} of the predictions flip."
+        report.tables["table"] = Table(
+            "The share of predictions that each condition changes.", pa.Table.from_pylist(lines)
+        )
         if current.has_pictures:
             self._add_examples(report, current)
         return report

@@ -62,7 +62,7 @@ class PrecisionRecall(Observer):
     def measure(self, batch: Batch, current: Pass) -> Mapping[str, Any]:
         logits = batch.logits.float()  # not probabilities, which tie at 1 for a confident model
         if not current.classifies:
-            return {"logit": logits}
+            return {"logit": logits.masked_fill(batch.labels.to(logits.device) < 0, math.nan)}  # if ignored
         if logits.shape[1] > 2:
             raise OtherTask(
                 f"PrecisionRecall is for binary and multilabel models, and this has {logits.shape[1]} "

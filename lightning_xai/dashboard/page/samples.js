@@ -1,6 +1,6 @@
 // Samples: as a paged gallery, as a stored sheet, and as a card.
 const Prediction = ({ right, prediction, confidence, prefix }) =>
-  html`<span class=${right ? "right" : "wrong"}>${prefix}→ ${prediction}${confidence != null && html` <small>${fixed(confidence, 2)}</small>`}</span>`;
+  html`<span class=${right != null && (right ? "right" : "wrong")}>${prefix}→ ${prediction}${confidence != null && html` <small>${fixed(confidence, 2)}</small>`}</span>`;
 
 function Gallery({ question, prefixes = [] }) {
   const [page, setPage] = useState(0);

@@ -90,13 +90,9 @@ class TrainingListener:
         """Return a training batch's inputs, labels or ids, or None. It need not be like validation's."""
         reader = self._settings.reader
         with suppress(ValueError, LookupError, AttributeError, TypeError):
-            return (
-                reader.usual_field(batch, name)
-                if name != "ids"
-                else None
-                if reader.ids is None
-                else pick(batch, reader.ids, name)
-            )
+            if name != "ids":
+                return reader.usual_field(batch, name)
+            return None if reader.ids is None else pick(batch, reader.ids, name)
         return None
 
     def inputs(self, batch: Any) -> Any:
@@ -120,11 +116,8 @@ class TrainingListener:
 
     def before(self, batch: Any) -> None:
         """Note which samples a batch holds, and their inputs before the step can change them."""
-        (self.loader, indices), ids, given = (
-            next_indices(self._trainer),
-            self.field(batch, "ids"),
-            self.field(batch, "labels"),
-        )
+        self.loader, indices = next_indices(self._trainer)
+        ids, given = self.field(batch, "ids"), self.field(batch, "labels")
         if indices is None and ids is None:
             raise ValueError(_NO_INDICES)
         count = len(indices if ids is None else ids)  # type: ignore[arg-type]
@@ -233,10 +226,8 @@ class TrainingListener:
             else concatenate([as_ids(one.ids, "`ids`") for one in steps])
         )
         columns = {"given": np.full(len(labels), -1), **columns, "index": indices}
-        ids, columns = (
-            ids.filter(kept),
-            columns if kept.all() else {name: one[kept] for name, one in columns.items()},
-        )
+        if not kept.all():
+            ids, columns = ids.filter(kept), {name: one[kept] for name, one in columns.items()}
         self._heard.sightings.append(
             Sightings.of(
                 ids, *(columns[name] for name in ("index", "given", "label", "own", "best", "rival"))

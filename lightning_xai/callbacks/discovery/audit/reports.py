@@ -44,8 +44,8 @@ def label_report(known: Knowledge, class_names: Sequence[str]) -> Report:
     )
     if known.suspects.clear:
         report.findings[f"{ALARM}wrong_labels"] = (
-            f"About {len(rows):,} training labels ({share:.1%}) look wrong: the model has disagreed with "
-            "them throughout, and also where it is surest. functional.suspect_labels(log_dir, 'train') "
+            f"About {len(rows):,} training labels ({share:.1%}) look wrong: the model disagrees with "
+            "them, even where it is surest. functional.suspect_labels(log_dir, 'train') "
             "lists them."
         )
     table = {
@@ -126,9 +126,8 @@ def leak_report(known: Knowledge, pairs: Pairs, current: Pass) -> Report:
         alarming = (pairs.exact & telling).sum() >= _ALARMING_EXACT or _low(
             int(telling.sum()), len(rows)
         ) > _ALARMING_SHARE
-        if (
-            pairs.common.any() and not alarming
-        ):  # rows of frequent values meet as often within the training set
+        if pairs.common.any() and not alarming:
+            # Rows of frequent values meet as often within the training set.
             usual = len(known.duplicates.within.rows) / len(known.copies.ids)
             alarming = _low(len(ids), len(rows)) > 2 * usual + _ALARMING_SHARE
         text = current.kind.metrics[0].text
@@ -152,20 +151,16 @@ def neighbour_table(
     """
     rows = np.concatenate([known.rows_of(ids) for ids, _ in embeddings])[::-1]
     rows, latest = np.unique(rows, return_index=True)
-    rows, points = (
-        rows[rows >= 0],
-        np.concatenate([own for _, own in embeddings])[::-1][latest[rows >= 0]].astype(np.float32),
-    )
+    rows, latest = rows[rows >= 0], latest[rows >= 0]
+    points = np.concatenate([own for _, own in embeddings])[::-1][latest].astype(np.float32)
     queries, count = ledger.values(errors, "embedding").astype(np.float32), min(_NEIGHBOURS, len(rows))
     nearest, cosines = [], []
     for some in np.array_split(queries, min(len(queries) * len(points) // _VALUES_AT_ONCE + 1, len(queries))):
         found = (torch.from_numpy(some) @ torch.from_numpy(points).T).topk(count)
         nearest.append(rows[found.indices.numpy()].ravel())
         cosines.append(found.values.numpy().ravel())
-    places, own = (
-        np.concatenate(nearest),
-        errors.drop_columns("embedding").take(np.arange(len(errors)).repeat(count)),
-    )
+    places = np.concatenate(nearest)
+    own = errors.drop_columns("embedding").take(np.arange(len(errors)).repeat(count))
     further = {
         "neighbour_id": known.samples.ids.take(places),
         "neighbour_label": _names(known.samples.columns["label"][places], class_names),

@@ -188,10 +188,8 @@ class TrainingAudit(Observer):
         signed = listener.sign(batch.inputs) if listener.content else None
         columns = dict(zip(_MEASURED, signed or (), strict=False))
         if listener.head is not None and current.trainer.state.fn == "fit":
-            read, width = (
-                current.state(self.name, _Validation).read,
-                min(listener.head.in_features, EMBEDDING_WIDTH),
-            )
+            read = current.state(self.name, _Validation).read
+            width = min(listener.head.in_features, EMBEDDING_WIDTH)
             whole = len(read) == 1 and len(read[0]) == batch.size
             columns["embedding"] = (
                 read[0][batch.rows] if whole else torch.zeros(len(batch.ids), width)
@@ -241,21 +239,14 @@ class TrainingAudit(Observer):
         return report
 
     def after_training(self, current: Pass) -> tuple[Pass, Report, pa.Table] | None:
-        trainer, listener, known, held, self._held = (
-            current.trainer,
-            self._listener,
-            self._known,
-            self._held,
-            {},
-        )
+        trainer, listener, known = current.trainer, self._listener, self._known
+        held, self._held = self._held, {}
         if listener is None:
             return None
         self.on_train_epoch_end(trainer, trainer.lightning_module)
         shares = collect(trainer, lambda: listener.embeddings)
-        embeddings, listener.embeddings = (
-            [part for epoch in zip(*shares, strict=True) for own in epoch for part in own],
-            ([], []),
-        )
+        embeddings = [part for epoch in zip(*shares, strict=True) for own in epoch for part in own]
+        listener.embeddings = [], []
         if not trainer.is_global_zero:
             return None
         if known.why_not:
