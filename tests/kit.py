@@ -123,12 +123,24 @@ _ARGUMENTS = {
 }
 
 
+def classes_for(kind):
+    return 1 if kind is xai.PrecisionRecall else 3
+
+
+def fit_one(callback, **options):
+    classes = classes_for(type(callback))
+    fitted = trainer(callback, **options)
+    fitted.fit(Module(network(classes)), loader(seed=1, classes=classes), dict_loader(12, classes=classes))
+    return fitted
+
+
 def make(kind, **options):
     return kind(**_ARGUMENTS.get(kind.__name__, {}), **options)
 
 
 def every_observer():
-    return [make(kind) for kind in OBSERVERS]
+    """All that suit three classes."""
+    return [make(kind) for kind in OBSERVERS if kind is not xai.PrecisionRecall]
 
 
 def one_per_family():
@@ -146,7 +158,7 @@ def one_per_family():
 
 
 def passes(fitted):
-    return xai.load_run(fitted.log_dir or ".").passes
+    return [one for one in xai.load_run(fitted.log_dir or ".").passes if one.stage != "train"]
 
 
 def events(log_dir):

@@ -8,7 +8,19 @@ from pathlib import Path
 import lightning as L
 import pytest
 import yaml
-from kit import OBSERVERS, QUIET, Module, dict_loader, evaluate, fit, images, loader, network, passes
+from kit import (
+    OBSERVERS,
+    QUIET,
+    Module,
+    classes_for,
+    dict_loader,
+    evaluate,
+    fit_one,
+    images,
+    loader,
+    network,
+    passes,
+)
 from lightning.pytorch.cli import LightningCLI
 
 import lightning_xai as xai
@@ -28,18 +40,10 @@ def has_run(callback, fitted):
     return f"{callback.name}/val/seconds" in passes(fitted)[-1].scalars
 
 
-class Data(L.LightningDataModule):
-    def train_dataloader(self):
-        return loader(seed=1)
-
-    def val_dataloader(self):
-        return dict_loader(12)
-
-
 @each_callback
 def test_the_cards_example_runs(kind):
     callback = eval(code_of(CARDS[kind.__name__]), {"xai": xai})
-    assert type(callback) is kind and has_run(callback, fit(callback, validation=dict_loader(12)))
+    assert type(callback) is kind and has_run(callback, fit_one(callback))
 
 
 @each_callback
@@ -47,7 +51,20 @@ def test_the_cards_example_runs(kind):
 def test_the_yaml_runs_under_lightning_cli(kind):
     config = CARDS[kind.__name__].with_suffix(".yaml")
     arguments, defaults = ["fit", "--config", str(config)], {**QUIET, "max_epochs": 2}
-    fitted = LightningCLI(Module, Data, args=arguments, trainer_defaults=defaults).trainer
+    classes = classes_for(kind)
+
+    class Own(Module):
+        def __init__(self):
+            super().__init__(network(classes))
+
+    class Data(L.LightningDataModule):
+        def train_dataloader(self):
+            return loader(seed=1, classes=classes)
+
+        def val_dataloader(self):
+            return dict_loader(12, classes=classes)
+
+    fitted = LightningCLI(Own, Data, args=arguments, trainer_defaults=defaults).trainer
     (callback,) = [one for one in fitted.callbacks if type(one) is kind]
     given = yaml.safe_load(config.read_text())["trainer"]["callbacks"][0]["init_args"]
     assert has_run(callback, fitted) and callback.every_n_epochs == given.get("every_n_epochs", 1)

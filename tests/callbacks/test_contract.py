@@ -12,10 +12,12 @@ import torch
 from kit import (
     OBSERVERS,
     Module,
+    classes_for,
     evaluate,
     every_observer,
     figures,
     fit,
+    fit_one,
     loader,
     make,
     network,
@@ -34,6 +36,8 @@ each_callback = pytest.mark.parametrize("kind", OBSERVERS, ids=lambda kind: kind
 @each_callback
 @pytest.mark.parametrize("classes", [1, 3])
 def test_fit_validate_test_and_evaluate_agree(kind, classes):
+    if kind is xai.TrainingAudit or classes > classes_for(kind):
+        pytest.skip("it needs a training, or two classes")
     module, data = Module(network(classes)), loader(classes=classes)
     fitting = trainer(make(kind), max_epochs=1)
     fitting.fit(module, loader(classes=classes, seed=1), data)
@@ -48,19 +52,19 @@ def test_fit_validate_test_and_evaluate_agree(kind, classes):
 @each_callback
 def test_name_and_schedule(kind):
     callback = make(kind, name="mine", every_n_epochs=2)
-    fitted = fit(callback, max_epochs=5)
+    fitted = fit_one(callback, max_epochs=5)
     assert [stored.epoch for stored in passes(fitted) if "mine/val/seconds" in stored.scalars] == [1, 3, 4]
     promised = [
         re.escape(name).replace(r"\{\}", ".*") for name in [*callback.scalar_names(fitted), "seconds"]
     ]
-    logged = [name.removeprefix("mine/val/") for name in fitted.callback_metrics if name.startswith("mine/")]
+    logged = [name.split("/", 2)[2] for name in fitted.callback_metrics if name.startswith("mine/")]
     assert len(logged) > 1 and all(re.fullmatch("|".join(promised), name) for name in logged)
 
 
 @each_callback
 def test_a_used_callback_pickles_without_the_model(kind):
     callback = make(kind)
-    fit(callback)
+    fit_one(callback)
     pickled = pickle.dumps(callback)
     assert b"BatchNorm2d" not in pickled
     assert pickle.loads(pickled).state_dict() == callback.state_dict()

@@ -34,12 +34,12 @@ def test_raw_strings_need_no_setting():
     rules = dict(
         zip(*report.tables["anchors/val/rules"].rows.select(["id", "rule"]).to_pydict().values(), strict=True)
     )
-    assert (rules["0"], rules["2"]) == ("IF not AND bad THEN 2", "IF good THEN 2")
+    assert (rules[0], rules[2]) == ("IF not AND bad THEN 2", "IF good THEN 2")
     for name in ("lime", "occlusion"):
         strongest = {
             row["id"]: row["strongest"] for row in report.tables[f"{name}/val/probes"].rows.to_pylist()
         }
-        assert strongest["2"].startswith("good (+")
+        assert strongest[2].startswith("good (+")
 
 
 @pytest.mark.parametrize("own_step", [True, False])

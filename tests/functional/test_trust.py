@@ -1,5 +1,7 @@
 """Whether a map, a robustness figure or a confidence can be trusted."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -36,7 +38,7 @@ def test_smooth_grad_equals_captum_within_sampling_error():
 
 def test_a_map_of_the_image_and_not_the_model_is_exposed():
     def bright(model, inputs, target):
-        return F.Explanation(inputs[:, 0], *list(vars(F.saliency(model, inputs, target)).values())[1:])
+        return replace(F.saliency(model, inputs, target), values=inputs[:, 0])
 
     (pixels, labels), model = strokes(), stroke_model("A")
     pixels, methods = pixels[labels == 1], {"bright": bright, "saliency": F.saliency}

@@ -6,12 +6,12 @@ from pathlib import Path
 import lightning as L
 import torch
 import worlds
-from kit import QUIET, Module, dict_loader, every_observer, images, loader, one_per_family
+from kit import QUIET, Module, dict_loader, every_observer, images, loader, network, one_per_family
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from torch.distributed.fsdp import fully_shard
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import lightning_xai as xai
 
@@ -91,12 +91,24 @@ def tasks(devices):
             trainer.validate(worlds.World(task), worlds.data(task, 13, 5), verbose=False)
 
 
+def audited(devices):
+    """Train without learning, so that the figures do not depend on the batches."""
+    pixels, labels = images(45, seed=1)
+    pixels[7], pixels[3] = pixels[20], images()[0][5]
+    module = Module(network().eval().apply(lambda part: setattr(part, "train", lambda mode=True: part)))
+    module.configure_optimizers = lambda: torch.optim.SGD(module.parameters(), 0)
+    logger = TensorBoardLogger("logs", "", version=f"{devices}x1")
+    trainer = L.Trainer(
+        callbacks=xai.default_callbacks(), devices=devices, logger=logger, max_epochs=3, **QUIET
+    )
+    trainer.fit(module, DataLoader(TensorDataset(pixels, labels), 4, shuffle=True), loader(23, 5))
+    trainer.predict(module, DataLoader(images(23)[0], 5))
+
+
 def main(scenario, strategy, devices, nodes):
     torch.set_num_threads(1)
-    if scenario == "tasks":
-        return tasks(devices)
-    if scenario in ("sharded", "judged"):
-        return (sharded if scenario == "sharded" else judged)(devices)
+    if scenario in ("tasks", "sharded", "judged", "audited"):
+        return globals()[scenario](devices)
     if strategy == "inference":  # Lightning leaves inference mode on unless the backend is exactly "gloo"
         strategy = DDPStrategy(process_group_backend="cpu:gloo")
     callbacks = every_observer() if scenario == "equal" else one_per_family()

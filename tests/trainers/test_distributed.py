@@ -50,12 +50,16 @@ def launch(scenario, strategy, devices, nodes=1, folder="."):
                 os.killpg(process.pid, signal.SIGKILL)
 
 
+def validations(log_dir):
+    return [one for one in xai.load_run(log_dir).passes if one.stage != "train"]
+
+
 @pytest.fixture(scope="module")
 def alone(tmp_path_factory):
     folder = tmp_path_factory.mktemp("alone")
     codes, printed = launch("equal", "auto", 1, folder=folder)
     assert codes == [0], printed
-    return xai.load_run(folder / "logs/1x1").passes
+    return validations(folder / "logs/1x1")
 
 
 @pytest.mark.parametrize(
@@ -64,7 +68,7 @@ def alone(tmp_path_factory):
 def test_numbers_probes_and_maps_equal_those_of_one_process(alone, strategy, devices, nodes):
     codes, printed = launch("equal", strategy, devices, nodes)
     assert not any(codes), printed
-    shared = xai.load_run(f"logs/{devices}x{nodes}").passes
+    shared = validations(f"logs/{devices}x{nodes}")
     assert [one.stage for one in shared] == [one.stage for one in alone]
     assert any("saliency/val_odd/drift" in one.scalars for one in shared)
     assert_same(shared, alone, ["id", "label", "prediction"])
@@ -124,3 +128,17 @@ def test_a_sharded_model_is_recorded_and_an_explainer_refuses_it():
     assert codes == [1] and "Saliency must call the model, which this strategy shards" in printed, printed
     expected = evaluate(network(), dict_loader(23, 5), xai.SliceMetrics("camera")).scalars
     assert figures(xai.load_run("logs/2x1").last().scalars) == pytest.approx(figures(expected), nan_ok=True)
+
+
+def test_the_audit_and_a_prediction_equal_those_of_one_process():
+    for devices in (1, 2):
+        codes, printed = launch("audited", "auto", devices)
+        assert codes == [0], printed
+    one, two = (xai.load_run(f"logs/{devices}x1") for devices in (1, 2))
+    for stage, name in (("train", "training_audit/margin"), ("predict", "confidence")):
+        assert two.ledger(stage)["id"] == one.ledger(stage)["id"]
+        assert two.ledger(stage)[name].to_numpy() == pytest.approx(
+            one.ledger(stage)[name].to_numpy(), abs=1e-3
+        )
+    twins = xai.functional.find_duplicates("logs/2x1").select(["id", "twin_id"]).to_pylist()
+    assert sorted(tuple(row.values()) for row in twins) == [(5, 3), (20, 7)]

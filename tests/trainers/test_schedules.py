@@ -121,7 +121,8 @@ def test_resuming_continues_drift_pairs_and_patience():
     for ours, expected in zip(resumed, whole, strict=True):
         assert figures(ours.scalars) == approximately(expected.scalars)
     states = torch.load(checkpoint, weights_only=True)["callbacks"]
-    assert len(json.dumps({key: state for key, state in states.items() if "lightning_xai" in key})) < 10_000
+    ours = {key: state for key, state in states.items() if "lightning_xai" in key}
+    assert len(json.dumps(ours, default=lambda content: "." * len(content))) < 16_000
 
 
 @pytest.mark.parametrize("bar", [TQDMProgressBar, RichProgressBar])

@@ -139,7 +139,7 @@ def test_nobody_notices_the_closing_pass():
         )
 
     assert traces(*xai.default_callbacks()) == traces()
-    assert [stored.epoch for stored in xai.load_run("run").passes] == [1, 2]
+    assert [stored.epoch for stored in xai.load_run("run").passes if stored.stage == "val"] == [1, 2]
 
 
 @pytest.mark.parametrize("metric", [SPARSE, ACCURACY, "val_loss"])
