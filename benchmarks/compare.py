@@ -30,6 +30,9 @@ GROUPS = {
     "anchors_queries": "rules",
     "shap_rows_and_texts": "shapley",
     "shap_images": "shapley",
+    "wrong_labels": "audit",
+    "audit_cost": "audit",
+    "copies": "audit",
     "finder": "records",
     "fixed_cost": "records",
     "defaults": "records",
@@ -40,7 +43,7 @@ GROUPS = {
     "all_targets": "tasks",
     "growth_of_masks": "tasks",
 }
-NEED_DATA = ("lime_rows_and_texts", "shap_rows_and_texts", "anchors_rows", "anchors_queries")
+NEED_DATA = ("lime_rows_and_texts", "shap_rows_and_texts", "anchors_rows", "anchors_queries", "wrong_labels")
 
 
 def run(group, data):
