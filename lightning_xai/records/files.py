@@ -149,4 +149,5 @@ def write_table(url: str, table: pa.Table) -> None:
 def read_table(url: str, columns: list[str] | None = None) -> pa.Table:
     """Return a Parquet table, or those of some columns that it has."""
     with reading(url) as file:
-        return pq.ParquetFile(file).read(columns)
+        # A thread of Arrow's that holds a Python file can abort the interpreter as that exits.
+        return pq.ParquetFile(file, pre_buffer=False).read(columns, use_threads=False)
