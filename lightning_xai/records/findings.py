@@ -25,11 +25,13 @@ class Summary:
 def summarise(passes: list[StoredPass], missing: dict[str, str]) -> Summary:
     """Return the findings of one stage's passes of the same weights. `missing` is as in an `Observation`."""
     stage, latest = passes[-1].stage, {name: stored for stored in passes for name in stored.callbacks}
-    headline, alarms = "", []
+    headline, alarms, unknown = "", [], []
     for name, stored in sorted(latest.items(), key=lambda item: item[1].callbacks[item[0]] != "Recorder"):
         for key, sentence in stored.findings.items():
             if key.startswith(f"{name}/{stage}/{ALARM}"):
                 alarms.append(f"{sentence} See {name}/{stage}, epoch {stored.epoch}.")
+            elif key.endswith("/blind_spot") and stage == TRAINING:
+                unknown.append(sentence)
             elif (
                 key == f"{name}/{stage}/{RESULTS[stored.task].metrics[0].name}"
                 and stored.callbacks[name] == "Recorder"
@@ -38,5 +40,6 @@ def summarise(passes: list[StoredPass], missing: dict[str, str]) -> Summary:
     return Summary(
         headline,
         alarms,
-        [why for key, why in missing.items() if key.partition("/")[2] in ("*" * (stage != TRAINING), stage)],
+        [why for key, why in missing.items() if key.partition("/")[2] in ("*" * (stage != TRAINING), stage)]
+        + unknown,
     )

@@ -6,11 +6,13 @@ import numpy as np
 import pyarrow as pa
 
 from lightning_xai.records.columns import concatenate, positions_in
+from lightning_xai.stats.twins import TwinSearch
 
 _SUMMED = ("margin", "confidence", "loss", "weight")
 _RAMP, _EARLY_EPOCHS, _SLACK, _STEEPNESS = 3, 4, 0.8, 8
 _MOST_CHANGED = 0.02
 _MOST_VIEWS, _SAME = 10, 0.02
+_TRIED = 2048
 
 
 class OtherSamples(ValueError):
@@ -149,6 +151,13 @@ class Copies:
     hashes: np.ndarray
 
 
+def _refound(pairs: np.ndarray) -> float:
+    """Return in how many of (N, 2, width) pairs the search takes the second for a copy of the first."""
+    first, second = pairs[np.unique(pairs[:, 0], axis=0, return_index=True)[1]].transpose(1, 0, 2)
+    found = TwinSearch(first).twins(second)
+    return np.count_nonzero(found.rows == found.twins) / len(first)
+
+
 class MeanSignatures:
     """Each training sample's mean signature, which evens augmentation out.
 
@@ -156,11 +165,14 @@ class MeanSignatures:
         copies: Those so far. A hash is that of the first sighting.
         augmented: Whether a sample has had two different signatures.
         wants_more: Whether another epoch's would add anything.
+        refound: The share of the samples whose second sighting is recognised as a copy of their first, once
+            there are any.
     """
 
     def __init__(self) -> None:
         self.copies: Copies | None = None
         self.augmented, self.wants_more, self._views = False, True, np.zeros(0, np.float32)
+        self.refound: float | None = None
 
     def add(self, parts: list[Copies]) -> None:
         """Take in some sightings."""
@@ -169,15 +181,20 @@ class MeanSignatures:
         means, hashes, self._views = (
             _grown(one, len(ids)) for one in (old.signatures, old.hashes, self._views)
         )
+        again: list[np.ndarray] = []
         for part, own in zip(
             parts, np.split(rows, np.cumsum([len(one.ids) for one in parts[:-1]])), strict=True
         ):
             views, before = self._views[own], means[own].astype(np.float32)
             change = part.signatures - before
+            if self.refound is None and sum(map(len, again)) < _TRIED:
+                again.append(np.stack([before, part.signatures], 1)[views == 1][:_TRIED])
             moved = np.abs(change[views > 0]).sum(1) > _SAME * np.abs(before[views > 0]).sum(1)
             self.augmented |= bool(moved.sum() > 0.1 * len(moved))
             means[own], self._views[own] = before + change / (views + 1)[:, None], views + 1
             hashes[own] = np.where(views > 0, hashes[own], part.hashes)
+        if self.refound is None and sum(map(len, again)) >= min(len(ids) / 4, _TRIED / 4):
+            self.refound = _refound(np.concatenate(again)) if self.augmented else 1.0
         grew = len(ids) > len(old.hashes)
         self.wants_more = grew or bool(np.median(self._views) < (_MOST_VIEWS if self.augmented else 2))
         self.copies = Copies(ids, means, hashes)

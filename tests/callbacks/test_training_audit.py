@@ -1,6 +1,7 @@
 """The audit knows each training sample, however the batches are made, and finds what has been planted."""
 
 import io
+from contextlib import nullcontext
 
 import lightning as L
 import numpy as np
@@ -271,3 +272,27 @@ def test_it_never_calls_the_model_and_leaves_the_loader_as_it_was():
         return seen, type(training), sorted(vars(training))
 
     assert calls(xai.TrainingAudit()) == calls()
+
+
+@pytest.mark.parametrize(
+    ("change", "epochs", "known"), [("flip", 2, True), ("roll", 2, False), ("flip", 1, False)]
+)
+def test_no_leak_gate_passes_where_augmentation_may_hide_the_leaks(change, epochs, known):
+    class Augmented(TensorDataset):
+        def __getitem__(self, index):
+            pixels, label = super().__getitem__(index)
+            step = int(torch.randint(16, ()))
+            return (
+                pixels.roll(step, 2) if change == "roll" else pixels.flip(2) if step % 2 else pixels
+            ), label
+
+    training = DataLoader(Augmented(*images(200, seed=1, size=(16, 16))), 16, shuffle=True)
+    validation = DataLoader(TensorDataset(*images(50, seed=2, size=(16, 16))), 50)
+    with nullcontext() if known else pytest.raises(xai.GateFailed):
+        audited(
+            Module(),
+            training,
+            validation,
+            xai.Gate("training_audit/val/leak_rate", max=0.5),
+            max_epochs=epochs,
+        )

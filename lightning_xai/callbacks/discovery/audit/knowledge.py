@@ -12,6 +12,7 @@ from lightning_xai.records.columns import positions_in
 from lightning_xai.records.sightings import Copies, MeanSignatures, OtherSamples, Sightings, tallied
 from lightning_xai.stats.wrong_labels import WrongLabels, wrong_labels
 
+_LEAST_REFOUND = 0.9
 CHANGING = (
     "the same samples come with other labels each time, as when a collate function reorders them, or the "
     "labels are drawn at random. If the batch has a name for each sample, pass Recorder(ids=...)."
@@ -25,12 +26,13 @@ class Knowledge:
         sightings: A row per sample, once any has been seen.
         signatures: Their means.
         of_rows: Whether the samples are a table's rows.
+        of_pictures: Whether they are images, which are often augmented.
         refusal: Why it is of no use, if it is not.
     """
 
     def __init__(self, sightings: Sightings | None = None) -> None:
         self.sightings, self.signatures = sightings, MeanSignatures()
-        self.of_rows, self.refusal, self._silence = False, "", ""
+        self.of_rows, self.of_pictures, self.refusal, self._silence = False, False, "", ""
 
     @property
     def why_not(self) -> str:
@@ -40,6 +42,16 @@ class Knowledge:
         return self.refusal or (
             "" if np.ptp(self.sightings.columns["label"]) else "all its labels are the same."
         )
+
+    @property
+    def blind_spot(self) -> str:
+        """Why copies may have been missed, or an empty text."""
+        if (refound := self.signatures.refound) is None:
+            return "A second epoch must show whether augmentation hides copies." * self.of_pictures
+        return (
+            f"Augmentation hides copies: only {refound:.0%} of the training samples are recognised the "
+            "second time. To count them, train two epochs without it."
+        ) * (refound < _LEAST_REFOUND)
 
     def add(self, shares: list[Heard], other_loader: bool) -> None:
         """Take in what the ranks have noted. With another loader than before, the samples may be others."""

@@ -16,8 +16,9 @@ from lightning_xai.engine.previews import preview
 from lightning_xai.engine.training.listener import TrainingListener
 from lightning_xai.model.batching import chunks
 from lightning_xai.records.evidence import decode_picture
+from lightning_xai.records.previews import PREVIEWS
 from lightning_xai.records.report import Report, Sheet, Table, Thumbnail
-from lightning_xai.records.run import PREVIEWS, TRAINING
+from lightning_xai.records.run import TRAINING
 
 _SHOWN, _COLUMNS, _PAIRS, _ERRORS, _CHECKED = 12, 6, 6, 6, 8
 Line = Mapping[str, Any]

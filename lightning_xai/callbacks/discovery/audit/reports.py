@@ -42,6 +42,8 @@ def label_report(known: Knowledge, class_names: Sequence[str]) -> Report:
     report.findings["summary"] = (
         f"The model has trained on {len(own.ids):,} samples, and doubts {share:.1%} of their labels."
     )
+    if len(rows) and not known.suspects.clear:
+        report.findings["summary"] += " Its own errors can explain that."
     if known.suspects.clear:
         report.findings[f"{ALARM}wrong_labels"] = (
             f"About {len(rows):,} training labels ({share:.1%}) look wrong: the model disagrees with "
@@ -104,8 +106,14 @@ def duplicate_report(known: Knowledge, class_names: Sequence[str]) -> Report:
             f"{pairs.exact.sum():,} exact, and {conflicts:,} with another label. "
             "functional.find_duplicates(log_dir) lists them."
         )
-    if known.signatures.augmented:
-        report.findings["augmented"] = "The training inputs are augmented, so strong changes can hide a copy."
+    return _unless_blind(report, known)
+
+
+def _unless_blind(report: Report, known: Knowledge) -> Report:
+    """Rates that may be too low must pass no gate. What has been found still stands."""
+    if known.blind_spot:
+        report.scalars = dict.fromkeys(report.scalars, math.nan)
+        report.findings["blind_spot"] = f"The rate of copies is unknown. {known.blind_spot}"
     return report
 
 
@@ -136,7 +144,7 @@ def leak_report(known: Knowledge, pairs: Pairs, current: Pass) -> Report:
             f"the training set, {pairs.exact.sum():,} an exact one. Accuracy is {text(right.mean())} with "
             f"them, and {text(without)} without."
         )
-    return report
+    return _unless_blind(report, known)
 
 
 def neighbour_table(

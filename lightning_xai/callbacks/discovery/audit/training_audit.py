@@ -160,7 +160,7 @@ class TrainingAudit(Observer):
             known = self._known
             known.refusal = next(filter(None, [known.refusal, *(why for _, why in shares)]), "")
             try:
-                known.of_rows = listener.content == "rows"
+                known.of_rows, known.of_pictures = listener.content == "rows", listener.content == "pictures"
                 known.add([one for one, _ in shares], listener.loader is not self._loader)
             except Exception as error:
                 known.refusal = str(error)
@@ -223,9 +223,11 @@ class TrainingAudit(Observer):
         known, own = self._known, current.state(self.name, _Validation)
         if self._listener is None or current.rehearsal:
             return Report()
+        if known.refusal:
+            raise ValueError(f"It cannot audit the training: {known.refusal}")
         if known.why_not:
             return Report(findings={"not_audited": f"The training set is not audited: {known.why_not}"})
-        report = Report({"suspect_rate": len(known.suspects.rows) / len(known.samples.ids)})
+        report = Report()
         if own.pairs is not None:
             report.include(reports.leak_report(known, own.pairs, current))
             own.leaks = report.tables["leaks"].rows
