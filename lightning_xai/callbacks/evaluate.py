@@ -89,17 +89,25 @@ def _reach(*_: Any) -> None:
     raise _Reached
 
 
+def _inputs_alone(loader: Any) -> Any:
+    """Return a small batch of a loader whose samples are nothing but inputs, and else None."""
+    if not isinstance(loader, DataLoader) or not isinstance(loader.dataset, Sized):
+        return None
+    with private_randomness(), suppress(Exception):  # the pass will show what is wrong
+        sample = loader.dataset[0]
+        batch = loader.collate_fn(sample if loader.batch_sampler is None else [sample] * 3)
+        return None if only_field(batch) is None else batch
+    return None
+
+
 def _misses_labels(model: Any, loader: Any) -> bool:
     """Tell whether a loader has inputs alone, and `validation_step` asks its batches for more.
 
     A step may also make its own labels, as one that forecasts does. So it is run up to its first layer.
     """
-    if not isinstance(loader, DataLoader) or not isinstance(loader.dataset, Sized) or not len(loader.dataset):
+    if (batch := _inputs_alone(loader)) is None:
         return False
-    with private_randomness(), ExitStack() as hooks, suppress(Exception):  # the pass will show what is wrong
-        sample = loader.dataset[0]
-        if only_field(batch := loader.collate_fn([sample] * 3 if loader.batch_sampler else sample)) is None:
-            return False
+    with private_randomness(), ExitStack() as hooks, suppress(Exception):
         for part in model.modules():
             hooks.enter_context(part.register_forward_pre_hook(_reach))
         arguments = (batch, 0)[: len(inspect.signature(model.validation_step).parameters)]
@@ -174,6 +182,13 @@ def evaluate(
                 model.load_state_dict(weights, strict=False)
             module: Any = model if has_step else _Evaluated(model, recorder)
             trainer.validate(module, dataloader, ckpt_path if whole else None, verbose=False)
+        except IndexError as error:
+            if has_step and _inputs_alone(dataloader) is not None:
+                raise ValueError(
+                    "The batches hold only inputs, and `validation_step` seems to look for labels. "
+                    "Pass the module's network instead, or use `trainer.predict`."
+                ) from error
+            raise
         finally:
             model.to(device)
             if own is not None:

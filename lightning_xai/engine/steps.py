@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
+from torch.nn import CrossEntropyLoss, NLLLoss
 
 from lightning_xai.engine.compat import step_compiler
 from lightning_xai.engine.models import Course, StepModels
@@ -41,6 +42,7 @@ from lightning_xai.tasks.classification.following import (
 from lightning_xai.tasks.classification.scores import Outputs
 from lightning_xai.tasks.classification.tracks import as_matrix
 from lightning_xai.tasks.recognition import check_self_supervised, task_of
+from lightning_xai.tasks.targets import model_names
 
 
 @dataclass(frozen=True)
@@ -140,6 +142,17 @@ class StepReader:
         self.tasks[following.loader] = CLASSIFICATION
         return self._classified(following, trace, before, output)
 
+    def _has_logits(self) -> bool:
+        """`evaluate` takes models that return logits. A module that predicts must show that it classifies."""
+        return (
+            not self._trainer.predicting
+            or bool(model_names(self.root))
+            or any(
+                isinstance(one, CrossEntropyLoss | NLLLoss) or type(one).__name__.startswith("Multiclass")
+                for one in self.root.modules()
+            )
+        )
+
     def _classified(
         self, following: _Following, trace: Trace, before: BatchCopy, output: Any, has_labels: bool = True
     ) -> Step:
@@ -157,7 +170,9 @@ class StepReader:
                 found.labels, judged, replace(before.labels, content=given), settings.reader, count, batch
             )
             if has_labels
-            else _predictions_as_labels(found, scores, predicted, before.inputs.count, settings)
+            else _predictions_as_labels(
+                found, scores, predicted, before.inputs.count, settings, self._has_logits()
+            )
         )
         ignored = ignored_index(head) if head and settings.ignore_index is None else settings.ignore_index
         classes = without_ignored(labels.classes, ignored if has_labels else None, found.signed)
@@ -219,17 +234,21 @@ class StepReader:
 
 
 def _predictions_as_labels(
-    found: StepPredictions, scores: Tensor, decided: Tensor | None, size: int | None, settings: Settings
+    found: StepPredictions,
+    scores: Tensor,
+    decided: Tensor | None,
+    size: int | None,
+    settings: Settings,
+    promised: bool,
 ) -> Labels:
-    """Return the predictions in the place of the labels that a batch lacks."""
+    """Return the predictions in the place of the labels that a batch lacks. Logits may be `promised`."""
     head, rule, logits = found.head, found.task.rule, found.task.logits(scores)
     said = settings.task or settings.outputs or settings.threshold or settings.reader.class_names
-    if scores.shape[1] == 1 and not (
-        said or found.task.outputs == "probabilities" or (head and (head.scores.squash or head.decisions))
-    ):
+    shown = found.task.outputs == "probabilities" or (head and (head.scores.squash or head.decisions))
+    if not (said or shown or (promised and scores.shape[1] > 1)):
         raise ValueError(
-            "The step gives one number per sample, which could be a logit or a quantity. For a logit, pass "
-            "Recorder(task='classification')."
+            "Without labels, nothing says whether the step's numbers are logits or quantities. For logits, "
+            "pass Recorder(task='classification')."
         )
     if decided is None:
         decided = (

@@ -12,6 +12,10 @@ from lightning_xai.model.compat import uncompiled_name
 def read_weights(source: str | os.PathLike[str]) -> dict[str, Tensor]:
     """Return the state dict of a Lightning checkpoint, or one that was saved alone. Nothing is unpickled."""
     system, path = url_to_fs(os.fspath(source))
+    if not system.exists(path):
+        raise FileNotFoundError(
+            f"There is no checkpoint {str(source)!r}. Pass a file, such as `best_model_path`."
+        )
     with system.open(path) as file:
         checkpoint = torch.load(file, map_location="cpu", weights_only=True)
     return dict(checkpoint.get("state_dict", checkpoint))

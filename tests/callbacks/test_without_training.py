@@ -68,12 +68,19 @@ def test_predict_is_recorded_and_returns_what_it_would(step):
         def predict_step(self, batch):
             return step(self, batch[0])
 
-    own = trainer(*callbacks(), xai.SliceMetrics(), xai.FGSM())
+    own = trainer(xai.Recorder(task="classification"), *callbacks(), xai.SliceMetrics(), xai.FGSM())
     assert torch.equal(*(torch.cat(one.predict(Predicting(), loader())) for one in (own, trainer())))
     stored = xai.load_run(own.log_dir).last("predict")
     arrays = {f"saliency/predict/{name}": one for name, one in stored.arrays("saliency/predict/").items()}
     check_unlabelled(stored.ledger(), arrays, stored.scalars, "predict")
     assert main(["report", own.log_dir]) == main(["export", own.log_dir]) == 0
+
+
+def test_no_classes_are_made_up_for_numbers_that_may_be_quantities():
+    own = trainer(*xai.default_callbacks())
+    assert len(own.predict(Module(), DataLoader(PIXELS, 16))) == 3
+    with pytest.raises(FileNotFoundError):
+        xai.load_run(own.log_dir)
 
 
 def test_a_prediction_changes_no_verdict():
