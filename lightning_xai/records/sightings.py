@@ -153,9 +153,11 @@ class Copies:
 
 def _refound(pairs: np.ndarray) -> float:
     """Return in how many of (N, 2, width) pairs the search takes the second for a copy of the first."""
+    if np.array_equal(pairs[:, 0], pairs[:, 1]):
+        return 1.0
     first, second = pairs[np.unique(pairs[:, 0], axis=0, return_index=True)[1]].transpose(1, 0, 2)
     found = TwinSearch(first).twins(second)
-    return np.count_nonzero(found.rows == found.twins) / len(first)
+    return int(np.count_nonzero(found.rows == found.twins)) / len(first)
 
 
 class MeanSignatures:
@@ -194,7 +196,7 @@ class MeanSignatures:
             means[own], self._views[own] = before + change / (views + 1)[:, None], views + 1
             hashes[own] = np.where(views > 0, hashes[own], part.hashes)
         if self.refound is None and sum(map(len, again)) >= min(len(ids) / 4, _TRIED / 4):
-            self.refound = _refound(np.concatenate(again)) if self.augmented else 1.0
+            self.refound = _refound(np.concatenate(again))
         grew = len(ids) > len(old.hashes)
         self.wants_more = grew or bool(np.median(self._views) < (_MOST_VIEWS if self.augmented else 2))
         self.copies = Copies(ids, means, hashes)

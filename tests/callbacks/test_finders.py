@@ -107,7 +107,7 @@ def test_the_defaults_print_their_findings_once(capsys):
     )
     accuracy, *alarms, where = capsys.readouterr().out.splitlines()
     (alarm,) = [one for one in alarms if "window" in one]
-    assert any("40 samples of val (100.0%) have leaked" in one for one in alarms)
+    assert any("40 of 40 samples (100.0%) have leaked" in one for one in alarms)
     assert "100.0% on 40 samples (91.2% to 100.0%)" in accuracy and "tensorboard --logdir" in where
     assert (
         "2x2 window at 0, 0" in alarm and "100% of 40" in alarm and alarm.endswith("shortcuts/val, epoch 5.")

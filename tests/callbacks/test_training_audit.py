@@ -275,7 +275,7 @@ def test_it_never_calls_the_model_and_leaves_the_loader_as_it_was():
 
 
 @pytest.mark.parametrize(
-    ("change", "epochs", "known"), [("flip", 2, True), ("roll", 2, False), ("flip", 1, False)]
+    ("change", "epochs", "known"), [("flip", 2, True), ("crop", 2, False), ("flip", 1, False)]
 )
 def test_no_leak_gate_passes_where_augmentation_may_hide_the_leaks(change, epochs, known):
     class Augmented(TensorDataset):
@@ -283,7 +283,11 @@ def test_no_leak_gate_passes_where_augmentation_may_hide_the_leaks(change, epoch
             pixels, label = super().__getitem__(index)
             step = int(torch.randint(16, ()))
             return (
-                pixels.roll(step, 2) if change == "roll" else pixels.flip(2) if step % 2 else pixels
+                nnf.interpolate(pixels[None, :, step % 7 :, step // 2 :], 16)[0]
+                if change == "crop"
+                else pixels.flip(2)
+                if step % 2
+                else pixels
             ), label
 
     training = DataLoader(Augmented(*images(200, seed=1, size=(16, 16))), 16, shuffle=True)

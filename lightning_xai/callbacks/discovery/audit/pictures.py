@@ -85,20 +85,18 @@ class Album:
         return Thumbnail(picture, [f"{stage} {key}", *lines], "wrong" if wrong else "plain")
 
 
-def illustrate(report: Report, leaks: Iterable[pa.Table], album: Album) -> None:
+def illustrate(report: Report, leaks: list[pa.Table], album: Album) -> None:
     """Add a sheet for each of the report's tables, or to each a column with the first samples' texts."""
     tables = {name: table.rows for name, table in report.tables.items()}
     for name, table in report.tables.items():
-        keys = table.rows["neighbour_id" if name == "neighbours" else "id"][
-            : album.current.settings.previews
-        ].to_pylist()
-        texts = [
-            album.of(TRAINING, key).get("text")
-            for key in keys[: None if name == "wrong_labels" else 5 * _ERRORS]
-        ]
+        most = 5 * _ERRORS if name == "duplicates" else album.current.settings.previews
+        keys = table.rows["neighbour_id" if name == "neighbours" else "id"][:most].to_pylist()
+        texts = [album.of(TRAINING, key).get("text") for key in keys]
         if any(texts):
             column = pa.array(texts + [None] * (len(table.rows) - len(texts)), pa.string())
             report.tables[name] = Table(table.caption, table.rows.append_column("text", column))
+    for line in (line for table in leaks for line in table[: 5 * _ERRORS].to_pylist()):
+        album.of(TRAINING, line["twin_id"])
     if not album.current.has_pictures:
         return
     suspects = [

@@ -140,7 +140,7 @@ def leak_report(known: Knowledge, pairs: Pairs, current: Pass) -> Report:
             alarming = _low(len(ids), len(rows)) > 2 * usual + _ALARMING_SHARE
         text = current.kind.metrics[0].text
         report.findings[f"{ALARM * bool(alarming)}leaks"] = (
-            f"{len(ids):,} samples of {current.stage} ({leaked.mean():.1%}) have leaked: each has a twin in "
+            f"{len(ids):,} of {len(rows):,} samples ({leaked.mean():.1%}) have leaked: each has a twin in "
             f"the training set, {pairs.exact.sum():,} an exact one. Accuracy is {text(right.mean())} with "
             f"them, and {text(without)} without."
         )
