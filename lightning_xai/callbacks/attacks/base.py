@@ -41,10 +41,13 @@ def _key(epsilon: float) -> str:
 
 def _title(epsilon: float) -> str:
     """Return 8/255 for the budgets that people write so."""
-    levels = epsilon * 255
-    return (
-        f"{levels:.0f}/255" if 0 < epsilon < 0.2 and abs(levels - round(levels)) < 1e-4 else f"{epsilon:.4g}"
-    )
+    levels = round(epsilon * 255 * 20) / 20
+    return f"{levels:g}/255" if 0 < epsilon < 0.2 and _is_written(levels, epsilon) else f"{epsilon:.4g}"
+
+
+def _is_written(levels: float, epsilon: float) -> bool:
+    """0.01 is 2.55/255 too, but is shorter as it is."""
+    return abs(levels - epsilon * 255) < 1e-4 and not math.isclose(epsilon, float(f"{epsilon:.3g}"))
 
 
 def _thinned(wholes: Sequence[Partition], table: pa.Table, min_count: int) -> dict[str, str]:
