@@ -27,8 +27,8 @@ from lightning_xai.engine.steps import StepReader
 from lightning_xai.engine.subsets import spread
 from lightning_xai.model.isolation import private_randomness
 from lightning_xai.records.ledger import measured_by, with_columns, without_labels
+from lightning_xai.records.previews import PREVIEWS
 from lightning_xai.records.report import Report
-from lightning_xai.records.run import PREVIEWS
 from lightning_xai.render.writers import Pages
 from lightning_xai.tasks.base import TaskModel
 from lightning_xai.tasks.classification.hints import NothingJudged

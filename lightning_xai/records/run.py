@@ -7,7 +7,6 @@ import os
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -22,7 +21,6 @@ from lightning_xai.records.files import (
     claim_number,
     exists,
     json_number,
-    names_in,
     numbers_in,
     read_json,
     read_table,
@@ -35,9 +33,9 @@ from lightning_xai.records.files import (
     xai_folder,
 )
 from lightning_xai.records.names import file_name, suggest
+from lightning_xai.records.previews import previews_file, read_previews
 from lightning_xai.records.report import Report, Table
 
-PREVIEWS = pa.schema({"id": pa.string(), "picture": pa.binary(), "text": pa.string(), "marked": pa.binary()})
 TRAINING = "train"  # the stage of the pass about the training set
 _MANIFEST = "pass.json"
 
@@ -75,7 +73,7 @@ def write_pass(stored: "StoredPass", ledger: pa.Table, report: Report, previews:
     tables = {tag: table.rows for tag, table in report.tables.items()}
     write_results(stored.location, ledger, tables, report.arrays, as_json(report.evidence))
     if len(previews):
-        write_table(f"{stored.previews_folder}/{stored.number:06d}.parquet", previews)
+        write_table(previews_file(stored.previews_folder, stored.number), previews)
 
 
 def commit_pass(stored: "StoredPass") -> None:
@@ -186,18 +184,8 @@ class StoredPass:
         return read_json(f"{self.location}/evidence.json") or {}
 
     def previews(self) -> pa.Table:
-        """Return the small pictures or the texts that its series has of samples, its own first.
-
-        Only its own can be `marked` with the errors of the prediction.
-        """
-        parts, own = [PREVIEWS.empty_table()], f"{self.number:06d}.parquet"
-        for name in (name for name in names_in(self.previews_folder) if name.endswith(".parquet")):
-            try:
-                part = _read_previews(f"{self.previews_folder}/{name}")
-                parts.insert(*((1, part) if name == own else (len(parts), part.select(PREVIEWS.names[:3]))))
-            except DamagedFile as error:
-                warnings.warn(str(error), RuntimeWarning, stacklevel=1)
-        return pa.concat_tables(parts, promote_options="default")
+        """Return the small pictures or the texts that its series has of samples, its own first."""
+        return read_previews(self.previews_folder, self.number)
 
     def arrays(self, prefix: str = "") -> dict[str, np.ndarray]:
         """Return the arrays whose names start with `prefix`, by the rest of their names."""
@@ -208,9 +196,6 @@ class StoredPass:
         for name in (name for name, own in found.items() if name.endswith("/ids") and own.dtype.kind == "U"):
             found[name] = np.array(self._as_ids(pa.array(found[name])).to_pylist())
         return {name.removeprefix(prefix): own for name, own in found.items()}
-
-
-_read_previews = lru_cache(512)(read_table)  # a series has a unique name, and its files never change
 
 
 def load_pass(location: str) -> StoredPass | None:

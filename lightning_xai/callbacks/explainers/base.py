@@ -43,7 +43,7 @@ from lightning_xai.records import ledger
 from lightning_xai.records.names import check_count, escape
 from lightning_xai.records.report import Deck, Report
 from lightning_xai.records.run import StoredPass, evenly_spaced
-from lightning_xai.tasks.base import TaskModel
+from lightning_xai.tasks.base import Task, TaskModel
 
 
 @dataclass
@@ -157,26 +157,30 @@ class Explainer(Prober):
         state, probes = current.state(self.name, _Maps), current.probes
         state.early = {one.place: state.early[one.place] for one in probes if one.place in state.early}
         if new := {one.place[1]: one for one in probes if one.place[0] == batch.origin[2]}:
-            explained = self._explained(result, figures, new, current)
+            explained = self._explained(batch.task, result, figures, new, current)
             state.early |= {one.place: own for one, own in zip(new.values(), explained, strict=True)}
         return figures
 
     def _explained(
         self,
+        task: Task,
         result: Explanation,
         figures: Mapping[str, Tensor],
         probes: Mapping[int, Sample],
         current: Pass,
     ) -> list[Explained]:
         """Return what is kept of some rows of a result, given the probe of each."""
-        maps, *columns = fetch(
+        maps, targets, *columns = fetch(
             torch.stack([result.values[row] for row in probes]).float(),
+            result.target,
             *figures.values(),
         )
         explained = []
         for (row, probe), values in zip(probes.items(), lasting_copy(maps).numpy(), strict=True):
             own = {name: float(column[row]) for name, column in zip(figures, columns, strict=True)}
             one = Explained(probe.id, values, probe.label, probe.prediction, own["score"], probe.loss, own)
+            if task.name != "regression" and task.target_class(targets[row]) >= 0:
+                one = replace(one, target=task.target_name(targets[row], current.class_names))
             if isinstance(result, PartsExplanation):
                 shown = not current.has_pictures or probe.id in {
                     first.id for first in current.probes[:SHOWN_CARDS]
@@ -197,7 +201,7 @@ class Explainer(Prober):
         self, model: TaskModel, inputs: Any, samples: list[Sample], current: Pass, aim: Aim
     ) -> list[Explained]:
         found = self._run(model, inputs, *labels_and_regions(samples), self.context(inputs, current), aim)
-        return self._explained(*found, dict(enumerate(samples)), current)
+        return self._explained(model.task, *found, dict(enumerate(samples)), current)
 
     def _aim_at_errors(self, current: Pass) -> Aim:
         return self._error_aim if current.classifies else self.aim
@@ -254,7 +258,7 @@ class Explainer(Prober):
                 moves = found if entry is latest else moves
                 frames[entry["location"]] = frame = frame.only([*drawn, *most_moved(moves)])  # one at a time
         previous = latest and frames.get(latest["location"])
-        report.tables["probes"] = probe_table(self.title(), current, now, moves)
+        report.tables["probes"] = probe_table(self.title(), self.aim.in_words(current), current, now, moves)
         report.evidence |= {f"cards/{key}": probe.card for key, probe in now.probes.items() if probe.card}
         if cards := [probe.card for probe in now.probes.values() if probe.card][:SHOWN_CARDS]:
             note = "Red raises the score, and blue lowers it." if self.signed else "Longer matters more."

@@ -42,6 +42,7 @@ def error_report(
             "label": current.label_name(one.label),
             "prediction": answer(current, one.prediction, one.loss),
         }
+        | ({"explains": one.target} if one.target else {})
         | ({} if one.strongest is None else {"strongest": one.strongest})
         for one in errors
     ]

@@ -8,16 +8,22 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from lightning_xai.callbacks.explainers.history import MEASURES, MOST_ROWS, Frame, most_moved
+from lightning_xai.callbacks.explainers.history import MEASURES, MOST_ROWS, Explained, Frame, most_moved
 from lightning_xai.callbacks.galleries import answer, identity_lines, prediction_thumbnail
 from lightning_xai.engine.passes import Pass
 from lightning_xai.engine.samples import Sample
 from lightning_xai.functional.drift import is_empty
+from lightning_xai.records.evidence import decode_picture
 from lightning_xai.records.report import Report, Sheet, Table, Thumbnail
 from lightning_xai.render.heat import colour_key, overlay
 from lightning_xai.render.pictures import outlined, picture
 
 MOST_FRAMES = 5
+
+
+def _seen(found: Explained, base: np.ndarray) -> np.ndarray:
+    own = base if found.picture is None else decode_picture(found.picture)
+    return own if own.shape == base.shape else base
 
 
 def filmstrip(
@@ -45,7 +51,7 @@ def filmstrip(
                 continue
             thumbnail = prediction_thumbnail(
                 current,
-                overlay(base, found.values, signed),
+                overlay(_seen(found, base), found.values, signed),
                 found.label,
                 found.prediction,
                 found.score,
@@ -89,7 +95,9 @@ def filmstrips(
     return report
 
 
-def probe_table(title: str, current: Pass, now: Frame, moves: Mapping[str, Mapping[str, float]]) -> Table:
+def probe_table(
+    title: str, whose: str, current: Pass, now: Frame, moves: Mapping[str, Mapping[str, float]]
+) -> Table:
     """Return a row per probe, with how far its map has moved."""
     rows: list[dict[str, Any]] = []
     for key, probe in now.probes.items():
@@ -104,9 +112,11 @@ def probe_table(title: str, current: Pass, now: Frame, moves: Mapping[str, Mappi
             "empty": bool(probe.figures["empty"])
         }
         strongest = {} if probe.strongest is None else {"strongest": probe.strongest}
+        row |= {"explains": probe.target} if probe.target else {}
+        row |= {"fit": probe.figures["fit"]} if "fit" in probe.figures else {}
         rows.append({**row, **figures, **flags, **strongest})
     rows.sort(key=lambda row: -np.nan_to_num(row.get("drift", 0), nan=-1))
     order = (
         "those that moved most since the previous pass first" if moves else "with no earlier pass to compare"
     )
-    return Table(f"{title} of the probes, {order}.", pa.Table.from_pylist(rows))
+    return Table(f"{title} of the probes, {order}. Maps of {whose}.", pa.Table.from_pylist(rows))

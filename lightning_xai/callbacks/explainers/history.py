@@ -10,6 +10,7 @@ import torch
 
 from lightning_xai.functional.drift import drift
 from lightning_xai.model.batching import chunks
+from lightning_xai.records.previews import own_pictures
 from lightning_xai.records.report import Card
 from lightning_xai.records.run import StoredPass
 
@@ -20,7 +21,10 @@ _VALUES_AT_ONCE = 2**20
 
 @dataclass(frozen=True)
 class Explained:
-    """One probe's map, with its label, its prediction and the probability of the explained class."""
+    """One probe's map, with its label, its prediction and the probability of the explained class.
+
+    `target` names that class. `picture` is what an earlier pass has seen, which augmentation makes another.
+    """
 
     id: Any
     values: np.ndarray
@@ -32,6 +36,8 @@ class Explained:
     strongest: str | None = None
     card: Card | None = None
     features: Sequence[str] = ()
+    target: str = ""
+    picture: bytes | None = None
 
 
 @dataclass(frozen=True)
@@ -63,8 +69,11 @@ class Frame:
         columns = (
             arrays[name].tolist() for name in ("ids", "shapes", "labels", "predictions", "scores", "losses")
         )
+        pictures = own_pictures(stored.previews_folder, stored.number)
         probes = {
-            str(key): Explained(key, padded[tuple(map(slice, shape))], *rest)
+            str(key): replace(
+                Explained(key, padded[tuple(map(slice, shape))], *rest), picture=pictures.get(str(key))
+            )
             for padded, (key, shape, *rest) in zip(arrays["maps"], zip(*columns, strict=True), strict=True)
         }
         return Frame(stored.epoch, probes)

@@ -110,6 +110,10 @@ class Results:
         """Which samples are right, or within the tolerance."""
         return np.asarray(self.values("loss") <= ledger.tolerance(self.rows))
 
+    def wrong_about(self, key: str, class_names: Sequence[str]) -> np.ndarray | None:
+        """Return the errors of a slice that is no set of samples, as one label of many is. Else None."""
+        return None
+
     @classmethod
     def label_name(cls, label: float, class_names: Sequence[str]) -> str:
         """Return a label or a prediction of the ledger in words."""

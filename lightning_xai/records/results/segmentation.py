@@ -152,3 +152,8 @@ class MultilabelResults(SegmentationResults):
 
     def describe(self, class_names: Sequence[str]) -> Report:
         return self._per_class(class_names, "label", "f1", "F1")
+
+    def wrong_about(self, key: str, class_names: Sequence[str]) -> np.ndarray | None:
+        keys = [f"label={escape(name)}" for name in distinct_names(class_names)]
+        wrong = self.values("pixels/true") != self.values("pixels/predicted")
+        return wrong[:, keys.index(key)] if key in keys else None
