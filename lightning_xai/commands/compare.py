@@ -30,8 +30,8 @@ def main(run_a: str, run_b: str, format: str | None, output: Path | None, stage:
         from lightning_xai.dashboard.report import html_report
 
         name, other = f"A: {run_name(run_a)}", f"B: {run_name(run_b)}"
-        start = {"tab": "Paired errors", "stage": a.stage, "against": other, "beside": other}
-        text = html_report({name: first, other: second}, 2, start)
+        start = {"run": name, "view": "Paired errors", "stage": a.stage, "against": other, "beside": other}
+        text = html_report({name: first.of_run(a.run), other: second.of_run(both.b.run)}, 2, start)
     elif format == "json":
         sides = {"a": {"run": run_a, "epoch": a.epoch}, "b": {"run": run_b, "epoch": both.b.epoch}}
         text = json.dumps(

@@ -17,6 +17,5 @@ def main(run: str, output: Path, passes: int) -> None:
     """Write the report."""
     check_count("--passes", passes, 2)
     stored = load_run(run)
-    start = {"stage": stored.last().stage}
-    output.write_text(html_report({run_name(run): stored}, passes, start), "utf-8")
+    output.write_text(html_report({run_name(run): stored.of_run(stored.last().run)}, passes), "utf-8")
     print(f"Wrote {output}")

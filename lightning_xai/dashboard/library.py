@@ -1,15 +1,13 @@
 """The runs that may be shown. A request can name only these, so it never chooses a path."""
 
-import os
+import math
 import time
 from collections.abc import Callable, Mapping
 
-from fsspec.core import url_to_fs
-
-from lightning_xai.records.files import xai_folder
+from lightning_xai.dashboard.folders import Folders
 from lightning_xai.records.run import Run, StoredPass, read_run
 
-_DEEPEST, _SECONDS_FRESH = 8, 1.0
+_SECONDS_FRESH = 1.0
 
 
 class Library:
@@ -27,21 +25,7 @@ class Library:
     @staticmethod
     def under(log_dir: str) -> "Library":
         """Return the runs under a log directory, named as TensorBoard names them."""
-        system, root = url_to_fs(os.path.expanduser(log_dir))  # noqa: PTH111
-
-        def find() -> dict[str, str]:
-            found = {}
-            system.invalidate_cache()
-            for folder, below, _ in system.walk(root, maxdepth=_DEEPEST):
-                if "xai" in below and system.isdir(f"{folder}/xai/passes"):
-                    below.remove("xai")
-                    name = folder.removeprefix(root).strip("/")
-                    found[name or "."] = xai_folder(
-                        f"{log_dir.rstrip('/')}/{name}" if "://" in log_dir else folder
-                    )
-            return found
-
-        return Library(find)
+        return Library(Folders(log_dir))
 
     def runs(self) -> dict[str, Run]:
         """Return the runs that have a pass, as they are now."""
@@ -58,6 +42,13 @@ class Library:
             return read_run(folder, self._folders.get(name))
         except (ValueError, OSError) as error:  # it must not cost the other runs
             return Run(folder, [], [str(error)])
+
+    @staticmethod
+    def of(runs: Mapping[str, Run]) -> "Library":
+        """Return these runs as they are, and never read them again."""
+        library = Library(dict)
+        library._runs, library._folders, library._read_at = dict(runs), dict(runs), math.inf
+        return library
 
     def problems(self) -> list[str]:
         """Return a message for each file that could not be read."""

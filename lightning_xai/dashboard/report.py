@@ -1,18 +1,18 @@
 """The page as one HTML file, with the answers to its likely questions inside."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from dataclasses import replace
 from html import escape
-from itertools import pairwise
 from typing import Any
 
 from lightning_xai.dashboard.bundle import read, script
 from lightning_xai.dashboard.library import Library
+from lightning_xai.dashboard.questions import ask_all
 from lightning_xai.dashboard.views import Views
-from lightning_xai.records.pairing import CELLS
 from lightning_xai.records.run import Run, StoredPass, evenly_spaced
 
-_MOST_SLICES = 40
+_IN_EVERY_PASS, _REMEMBERED = {"Recorder", "SuspectLabels"}, 16
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-src 'unsafe-inline'"
 
 
@@ -21,20 +21,28 @@ def html_report(runs: Mapping[str, Run], most_passes: int, start: Mapping[str, A
 
     Args:
         runs: The runs by name. The last passes of any two can be compared.
-        most_passes: How many passes of each stage to include, the first and the last among them.
+        most_passes: How many passes of each stage to include.
         start: The page's state when it opens.
     """
-    views, answers = Views(Library(lambda: {name: run.folder for name, run in runs.items()})), {}
     shown = {name: _thinned(run, most_passes) for name, run in runs.items()}
-    for question in _questions(shown, views):
+    views, whole = Views(Library.of(shown), _REMEMBERED), Views(Library.of(runs))
+    answers: dict[str, Any] = {}
+
+    def ask(*question: Any) -> dict[str, Any]:
         key = json.dumps(question, separators=(",", ":"), ensure_ascii=False)
-        answers[key] = views.answer(key)
-    listing = answers['["runs"]']["runs"]
-    for run in listing:
-        numbers = {stored.number for stage in shown[run["name"]].values() for stored in stage}
-        run["passes"] = [one for one in run["passes"] if one["number"] in numbers]
+        if key not in answers:
+            answers[key] = (whole if question[0] == "history" else views).answer(key)
+        return dict(answers[key])
+
+    ask_all(shown, ask)
+    sizes = {name: len(run.passes) for name, run in runs.items()}
     pictures: dict[str, int] = {}
-    data = {"answers": _share_pictures(answers, pictures), "pictures": list(pictures), "start": start or {}}
+    data = {
+        "answers": _share_pictures(answers, pictures),
+        "pictures": list(pictures),
+        "sizes": sizes,
+        "start": start or {},
+    }
     embedded = json.dumps(data).replace("<", "\\u003c")
     return (
         f'<!DOCTYPE html>\n<meta charset="utf-8">\n'
@@ -46,41 +54,17 @@ def html_report(runs: Mapping[str, Run], most_passes: int, start: Mapping[str, A
     )
 
 
-def _thinned(run: Run, most: int) -> dict[str, list[StoredPass]]:
-    stages = dict.fromkeys(stored.stage for stored in run.passes)
-    return {stage: evenly_spaced([p for p in run.passes if p.stage == stage], most) for stage in stages}
-
-
-def _questions(shown: Mapping[str, Mapping[str, list[StoredPass]]], views: Views) -> Iterator[list[Any]]:
-    yield ["runs"]
-    for name, stages in shown.items():
-        yield ["verdict", name]
-        for stage, passes in stages.items():
-            yield ["history", name, stage]
-            for stored in passes:
-                yield from _about_a_pass(name, stored, views)
-            pairs = [
-                (now, name, before)
-                for before, now in [(passes[0],) * 2, *pairwise(passes), (passes[0], passes[-1])]
-            ]
-            for other, theirs in shown.items():
-                pairs += [(passes[-1], other, some[-1]) for some in theirs.values() if other != name]
-            for now, other, then in pairs:
-                both = [name, now.number, other, then.number]
-                yield from (["paired", *both], *(["cell", *both, cell, 0] for cell in CELLS))
-
-
-def _about_a_pass(name: str, stored: StoredPass, views: Views) -> Iterator[list[Any]]:
-    here = [name, stored.number]
-    yield from (["summary", *here], ["errors", *here, "", None, 0])
-    yield from (["table", *here, table, 0] for table in stored.tables)
-    for callback in stored.named("SliceMetrics"):
-        yield ["slices", *here, callback]
-        for row in views.slices(name, stored.number, callback)["rows"][:_MOST_SLICES]:
-            yield ["errors", *here, callback, row["key"], 0]
-    for callback in stored.callbacks:
-        if {f"{callback}/{stored.stage}/{table}" for table in ("probes", "rules")} & set(stored.tables):
-            yield ["probes", *here, callback]
+def _thinned(run: Run, most: int) -> Run:
+    """Keep some passes of each stage: those with evidence, and always each callback's last."""
+    kept = set[StoredPass]()
+    for stage in {stored.stage for stored in run.passes}:
+        passes = [one for one in run.passes if one.stage == stage]
+        telling = [one for one in passes if {*one.callbacks.values()} - _IN_EVERY_PASS]
+        kept |= {
+            *evenly_spaced(telling or passes, most),
+            *{n: one for one in passes for n in one.callbacks}.values(),
+        }
+    return replace(run, passes=[one for one in run.passes if one in kept])
 
 
 def _share_pictures(value: Any, pictures: dict[str, int]) -> Any:
