@@ -6,6 +6,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+from fsspec.implementations.local import LocalFileSystem
 from kit import Module, column, evaluate, fit, loader, network
 from lightning.pytorch.loggers import TensorBoardLogger
 from runs import CLASSES
@@ -13,6 +14,7 @@ from statsmodels.stats.contingency_tables import mcnemar
 
 import lightning_xai as xai
 from lightning_xai.cli import main
+from lightning_xai.dashboard.folders import Folders
 
 pytestmark = pytest.mark.xdist_group("dashboard")
 
@@ -119,9 +121,18 @@ def test_reading_a_run_imports_no_torch(logs):
 import sys, lightning_xai.attach, lightning_xai.dashboard.plugin
 assert lightning_xai.attach.callbacks() == [] and "pyarrow" not in sys.modules
 from lightning_xai.cli import main
+from lightning_xai.dashboard.folders import Folders
+from fsspec.implementations.local import LocalFileSystem
 run = {str(logs / "second")!r}
 for command in (["report"], ["export"], ["compare", run], ["check", "--min=val_loss=0"]):
     assert main([*command, run]) == 0
 assert "torch" not in sys.modules
 """
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_a_poll_does_not_search_the_log_directory_again(logs, monkeypatch):
+    folders, listed = Folders(str(logs)), []
+    assert sorted(folders()) == ["first", "second"]
+    monkeypatch.setattr(LocalFileSystem, "ls", lambda *args, **options: listed.append(args))
+    assert sorted(folders()) == ["first", "second"] and not listed

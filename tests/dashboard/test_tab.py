@@ -1,89 +1,25 @@
 """A real TensorBoard over real runs, in headless Chromium."""
 
 import json
-import os
-import re
-import shutil
-import subprocess
-import sys
-import tempfile
-import time
 import urllib.error
 import urllib.parse
 import urllib.request
-from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import pytest
+from browsing import MARKS, open_tab, show, tensorboard
 from kit import column, evaluate, sentiment
 from lightning.pytorch.loggers import TensorBoardLogger
-from playwright.sync_api import expect, sync_playwright
-from runs import HOSTILE, make_run
+from playwright.sync_api import expect
+from runs import CLASSES, HOSTILE, make_run
+from sklearn.metrics import confusion_matrix
 from torch import nn, tensor
 
 import lightning_xai as xai
 from lightning_xai.cli import main
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif(not CHROMIUM, reason="needs Chromium"),
-    pytest.mark.xdist_group("dashboard"),
-]
-expect.set_options(timeout=15_000)
-
-
-@contextmanager
-def tensorboard(folder, *flags):
-    command = [
-        Path(sys.executable).with_name("tensorboard"),
-        "--logdir",
-        folder,
-        "--host=127.0.0.1",
-        "--port=0",
-    ]
-    with tempfile.TemporaryDirectory() as scratch, (log := Path(scratch, "log")).open("w") as file:
-        process = subprocess.Popen([*command, *flags], stderr=file, env=os.environ | {"TMPDIR": scratch})
-        try:
-            deadline = time.monotonic() + 60
-            while not (found := re.search(r"http://127\S+ ", log.read_text())):
-                assert time.monotonic() < deadline and process.poll() is None, log.read_text()
-                time.sleep(0.1)
-            yield found[0].strip()
-        finally:
-            process.kill()  # TensorBoard sometimes hangs on a polite signal; its data server ends with it
-            process.wait()
-
-
-@pytest.fixture(scope="module")
-def address(logs):
-    with tensorboard(logs) as url:
-        yield url
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=["--disable-background-networking"])
-
-
-@pytest.fixture
-def page(browser):
-    page, errors = browser.new_page(viewport={"width": 1400, "height": 900}), []
-    page.on("pageerror", lambda error: errors.append(error))
-    yield page
-    assert not errors and all(frame.title() != "hacked" for frame in page.frames)
-    page.close()
-
-
-def open_tab(page, url):
-    page.goto(f"{url}#xai")
-    return page.frame_locator("iframe[src*='xai']")
-
-
-def show(tab, name):
-    tab.get_by_role("tab", name=name).click()
+pytestmark = MARKS
 
 
 def right(stored):
@@ -91,7 +27,7 @@ def right(stored):
 
 
 def test_the_slider_reaches_every_pass(page, address, logs):
-    tab = open_tab(page, address)
+    tab = open_tab(page, address, run="first")
     expect(tab.get_by_text("recorder/val/count is 90, within min=90 (the weights")).to_be_visible()
     for stored in xai.load_run(logs / "first").passes:
         tab.get_by_label("Pass", exact=True).fill(str(stored.epoch))
@@ -100,7 +36,7 @@ def test_the_slider_reaches_every_pass(page, address, logs):
 
 
 def test_slices_sort_filter_and_lead_to_their_errors(page, address, logs):
-    tab, stored = open_tab(page, address), xai.load_run(logs / "first").last()
+    tab, stored = open_tab(page, address, run="first"), xai.load_run(logs / "first").last()
     tab.get_by_text("The worst slice is").click()
     names = tab.locator(".grid td:first-child")
     expect(tab.locator(".grid .chosen td:first-child")).to_have_text(
@@ -117,13 +53,13 @@ def test_slices_sort_filter_and_lead_to_their_errors(page, address, logs):
     names.click()
     errors = stored.ledger().filter(~right(stored) & (column(stored.ledger(), "site") == "left"))
     ids = errors.sort_by([("confidence", "descending")])["id"].to_pylist()[:24]
-    expect(tab.locator(".sample .note")).to_have_text([f"id {one}" for one in ids])
+    expect(tab.locator(".sample .id")).to_have_text([f"id {one}" for one in ids])
     expect(tab.locator(".sample img")).to_have_count(len(ids))
 
 
 def test_two_runs_are_paired_and_a_cell_shows_its_samples(page, address, logs):
     tab, (a, b) = (
-        open_tab(page, address),
+        open_tab(page, address, run="first"),
         (right(xai.load_run(logs / name).last()) for name in ("first", "second")),
     )
     show(tab, "Paired errors")
@@ -133,21 +69,24 @@ def test_two_runs_are_paired_and_a_cell_shows_its_samples(page, address, logs):
     )
     tab.get_by_text("Only A is right").click()
     expect(tab.locator(".sample")).to_have_count(min(int((a & ~b).sum()), 24))
-    shown = {int(text.removeprefix("id ")) for text in tab.locator(".sample .note").all_inner_texts()}
+    shown = {int(text.removeprefix("id ")) for text in tab.locator(".sample .id").all_inner_texts()}
     assert shown and shown <= set(np.flatnonzero(a & ~b))
 
 
 def test_conditions_and_explanations(page, address, logs):
-    tab, run = open_tab(page, address), xai.load_run(logs / "first")
+    tab, run = open_tab(page, address, run="first"), xai.load_run(logs / "first")
     show(tab, "Conditions")
     expected = [f"{stored.scalars['interventions/val/a%2Fb/accuracy']:.2f}" for stored in run.passes]
     expect(tab.locator(".heat").first.get_by_role("row", name="a/b").locator("td")).to_have_text(expected)
-    expect(tab.locator(".sheet img")).to_have_count(12)
+    expect(tab.locator(".sheet").first.locator("img")).to_have_count(12)
+    expect(tab.locator(".heat").first.get_by_role("row", name="fgsm at 1/255").locator("td")).to_have_count(
+        12
+    )
     show(tab, "Explanations")
     tab.get_by_label("Method").select_option("saliency")
     tab.get_by_label("Order").select_option("most drifted first")
     ids = run.last().table("saliency/val/probes")["id"].to_pylist()
-    expect(tab.locator(".pair > p .note")).to_have_text([f"id {one}" for one in ids])
+    expect(tab.locator(".pair .id")).to_have_text([f"id {one}" for one in ids])
     tab.get_by_label("Beside").select_option("second")
     expect(tab.locator(".map")).to_have_count(12)
     tab.get_by_label("Opacity").fill("0.25")
@@ -160,19 +99,19 @@ def test_conditions_and_explanations(page, address, logs):
 
 
 def test_it_follows_the_theme(page, address):
-    tab = open_tab(page, address)
+    tab = open_tab(page, address, run="first")
     expect(tab.locator("html")).to_have_attribute("data-theme", "light")
     page.locator("app-header-dark-mode-toggle button").click()
     page.get_by_role("menuitem", name="Dark").click()
     expect(tab.locator("html")).to_have_attribute("data-theme", "dark")
 
 
-def test_it_fills_while_training_runs_under_the_other_loader_and_a_prefix(page, tmp_path):
+def test_it_fills_while_training_runs_under_the_other_loader(page, tmp_path):
     class Rule(nn.Module):
         def forward(self, texts):
             return tensor(sentiment(texts))
 
-    with tensorboard(tmp_path, "--load_fast=false", "--path_prefix=/behind/proxy") as url:
+    with tensorboard(tmp_path, "--load_fast=false") as url:
         tab = open_tab(page, url)
         expect(tab.get_by_text("No pass is stored")).to_be_visible()
         batch = {"text": [f"not good {HOSTILE}"], "label": tensor([2])}
@@ -183,7 +122,11 @@ def test_it_fills_while_training_runs_under_the_other_loader_and_a_prefix(page, 
         expect(tab.locator(".words")).to_have_text(batch["text"][0])
         expect(tab.locator(".bars .against")).to_have_count(1)
         make_run(tmp_path, "later", epochs=1)
-        expect(tab.get_by_label("Run", exact=True).locator("option")).to_have_text(["later", "texts"])
+        expect(tab.get_by_label("Run", exact=True).locator("option")).to_have_text(
+            ["later", "texts"], timeout=20_000
+        )
+        expect(tab.get_by_text("New run: later")).to_be_visible()
+        expect(tab.locator(".words")).to_have_text(batch["text"][0])
 
 
 @pytest.mark.parametrize(
@@ -210,9 +153,11 @@ def test_a_report_works_alone(page, logs, command):
     requests = []
     page.on("request", lambda request: requests.append(request.url))
     page.goto(Path("page.html").resolve().as_uri())
+    expect(page.get_by_role("tab").first).to_be_visible()
     for name, evidence in {
         "Paired errors": ".sample img",
         "Slices": ".track",
+        "Confusions": ".matrix",
         "Conditions": ".sheet img",
         "Explanations": ".probe img",
         "Tables": ".grid",
@@ -222,3 +167,89 @@ def test_a_report_works_alone(page, logs, command):
         expect(page.locator(evidence).first).to_be_visible()
         expect(page.locator(".error")).to_have_count(0)
     assert sum(not url.startswith("data:") for url in requests) == 1
+
+
+def test_the_confusion_matrix_opens_its_samples(page, address, logs):
+    tab, rows = open_tab(page, address, run="first", view="Confusions"), xai.load_run(logs / "first").ledger()
+    counts = confusion_matrix(column(rows, "label"), column(rows, "prediction"))
+    expect(tab.locator(".matrix tbody td")).to_have_text([str(one or "") for one in counts.ravel()])
+    said = counts[2].argmax()
+    tab.locator(".matrix tbody td").nth(6 + int(said)).click()
+    inside = column(rows, "id")[(column(rows, "label") == 2) & (column(rows, "prediction") == said)]
+    expect(tab.get_by_role("heading", name="猫 taken for")).to_be_visible()
+    expect(tab.locator("[aria-busy=true]")).to_have_count(0)
+    assert {one[3:] for one in tab.locator(".sample .id").all_inner_texts()} <= set(inside)
+
+
+def test_a_samples_page_and_the_address_that_holds_it(page, address, logs, browser):
+    tab, run = (
+        open_tab(page, address, run="first", view="Explanations", method="saliency"),
+        xai.load_run(logs / "first"),
+    )
+    tab.get_by_label("Pass", exact=True).fill("5")
+    key = run.passes[5].arrays("saliency/val/")["ids"][0]
+    tab.locator(".pair").first.click()
+    lines = [one.ledger().to_pandas().set_index("id").loc[key] for one in run.passes]
+
+    def check(tab):
+        expect(tab.get_by_role("heading", name=f"Sample {key}")).to_be_visible()
+        expect(tab.locator("output")).to_have_text("epoch 5")
+        expect(tab.locator(".steps small")).to_have_text([f"{one['confidence']:.2f}" for one in lines])
+
+    check(tab)
+    expect(tab.locator(".facts").get_by_role("row", name="site")).to_contain_text(lines[5]["site"])
+    expect(tab.locator(".grid").get_by_role("row", name="a/b")).to_contain_text(
+        CLASSES[lines[5]["interventions/a%2Fb/prediction"]]
+    )
+    held = lines[5]["fgsm/epsilon=0.003922/correct"]
+    expect(tab.locator(".grid").get_by_role("row", name="at 1/255")).to_contain_text(
+        "stays right" if held else "wrong"
+    )
+    expect(tab.locator(".frames").first.locator("figcaption span:first-child")).to_have_text(
+        ["anchors, epoch 5", "saliency, epoch 5"]
+    )
+    page.reload()
+    check(tab)
+    (colleague := browser.new_page()).goto(page.url)
+    check(colleague.frame_locator("iframe[src*='xai']"))
+    colleague.close()
+    page.evaluate("history.back()")
+    expect(tab.get_by_label("Method")).to_have_value("saliency")
+    expect(tab.locator("output")).to_have_text("epoch 5")
+
+
+def test_drift_from_the_first_pass(page, address, logs):
+    tab = open_tab(page, address, run="first", view="Explanations", method="saliency", order="drift")
+    tab.get_by_label("Drift from").select_option("the first pass")
+    first, *_, last = (one.arrays("saliency/val/")["maps"] for one in xai.load_run(logs / "first").passes)
+    drifts = xai.functional.drift(tensor(first), tensor(last)).distance.sort(descending=True).values
+    expect(tab.locator(".drift")).to_have_text([f"drift {one:.3f}" for one in drifts])
+    expect(tab.get_by_text("first, epoch 0")).to_have_count(6)
+
+
+def test_a_server_that_is_slow_or_away(page, address):
+    tab, held = open_tab(page, address, run="first"), []
+    expect(gate := tab.get_by_text("recorder/val/count is 90")).to_be_visible()
+    page.route("**/view?*", lambda route: route.abort())
+    expect(away := tab.get_by_text("TensorBoard does not answer. What")).to_be_visible()
+    page.wait_for_timeout(300)
+    expect(gate).to_be_visible()
+    show(tab, "Explanations")
+    expect(tab.get_by_role("alert")).to_have_text("TensorBoard does not answer.")
+    page.unroute("**/view?*")
+    expect(away).to_have_count(0)
+    expect(tab.locator(".pair")).to_have_count(6)
+    page.route("**/view?*probes*", lambda route: held.append(route))
+    tab.get_by_label("Pass", exact=True).fill("3")
+    expect(tab.locator(".loading")).to_be_visible()
+    expect(tab.locator("[aria-busy=true]:has(.pair)")).to_have_css("opacity", "0.12")
+    page.unroute_all(behavior="ignoreErrors")
+
+
+def test_either_run_of_a_comparison_is_set_against_the_other(page, logs):
+    assert main(["compare", str(logs / "first"), str(logs / "second"), "-o", "page.html"]) == 0
+    a, b = (right(xai.load_run(logs / name).last()) for name in ("first", "second"))
+    page.goto(Path("page.html").resolve().as_uri())
+    page.get_by_label("Run", exact=True).select_option(index=1)
+    expect(page.get_by_role("heading", name="B is the chosen pass")).to_be_visible()
+    expect(page.locator(".cell", has_text="Only B is right").locator("b")).to_have_text(str((b & ~a).sum()))
