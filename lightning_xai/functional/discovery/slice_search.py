@@ -136,10 +136,8 @@ def best_rule(
                 tallies.append(running[high] - running[low - 1] * (low > 0)[:, None])
             right, errors = np.concatenate(tallies).T
             size = len(keys[0][members])
-            about = {index for index, _, _ in rule}
-            added = ~np.isin(owners, list(about))
-            blurred = len(about & {*vague}) + (added & np.isin(owners, list(vague)))
-            discount = _VAGUE_SHARE ** np.minimum(blurred, len(about) + added - 1)
+            blurred = sum(index in vague for index, _, _ in rule) + np.isin(owners, list(vague))
+            discount = _VAGUE_SHARE ** np.minimum(blurred, length - 1)
             scores = _evidence(errors, right + errors, *totals) * discount - price * (length - 0.5)
             scores[(right + errors < min_count) | (right + errors == size)] = -np.inf
             # One cut per attribute, so that the beam is not filled with neighbouring thresholds.
