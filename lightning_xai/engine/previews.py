@@ -12,6 +12,7 @@ from lightning_xai.engine.ranks import collect, on_first_rank
 from lightning_xai.engine.samples import Batch, Sample
 from lightning_xai.engine.stages import batch_count
 from lightning_xai.engine.weak_classes import WeakClasses
+from lightning_xai.maskers.tabular.masker import TabularMasker
 from lightning_xai.maskers.text.masker import TextMasker
 from lightning_xai.records import ledger
 from lightning_xai.records.columns import positions_in
@@ -114,12 +115,13 @@ def _is_shown(inputs: Any, current: Pass) -> bool:
 
 
 def _row_text(row: Tensor, masker: Any) -> str:
+    """Return a row in the masker's words and units, or else as the model reads it."""
+    if isinstance(masker, TabularMasker) and masker.background is not None:
+        return masker.in_words(row[None])
     names = getattr(masker, "feature_names", None)
-    names = names if names is not None and len(names) == len(row) else map("x{}".format, range(len(row)))
-    values = row[:_MOST_FEATURES].tolist()
-    return ", ".join(f"{name} = {value:.4g}" for name, value in zip(names, values, strict=False)) + ", …" * (
-        len(row) > len(values)
-    )
+    names = map("x{}".format, range(len(row))) if names is None else names
+    values = zip(names, row[:_MOST_FEATURES].tolist(), strict=False)
+    return ", ".join(f"{name} = {value:.4g}" for name, value in values) + ", …" * (len(row) > _MOST_FEATURES)
 
 
 def preview(inputs: Any, marks: Marks | None, current: Pass) -> dict[str, Any]:
@@ -132,6 +134,6 @@ def preview(inputs: Any, marks: Marks | None, current: Pass) -> dict[str, Any]:
         return {"picture": encode_picture(plain), **marked}
     masker: Any = current.settings.masker
     if _is_row(inputs):
-        return {"text": _row_text(inputs, masker)}
+        return {"text": _row_text(inputs, masker)[:_LONGEST_TEXT]}
     text = inputs if isinstance(inputs, str) else masker.tokenizer.decode(inputs, skip_special_tokens=True)
     return {"text": text[:_LONGEST_TEXT]}

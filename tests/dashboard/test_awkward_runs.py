@@ -174,7 +174,7 @@ def test_rows_get_bars_the_explained_class_a_key_and_readable_rules(page, addres
     tab.get_by_label("Method").select_option("lime")
     first = stored.table("lime/val/probes").to_pylist()[0]
     expect(tab.locator(".about").first).to_have_text(f"for {first['label']}, R² {first['fit']:.2f}")
-    expect(tab.locator(".key")).to_contain_text("for the explained class")
+    expect(tab.locator(".key")).to_contain_text("for what is explained")
     show(tab, "Tables")
     tab.get_by_role("button", name="lime", exact=True).click()
     assert tab.locator("td.long").first.bounding_box()["width"] > 400

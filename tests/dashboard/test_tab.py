@@ -176,7 +176,7 @@ def test_the_confusion_matrix_opens_its_samples(page, address, logs):
     said = counts[2].argmax()
     tab.locator(".matrix tbody td").nth(6 + int(said)).click()
     inside = column(rows, "id")[(column(rows, "label") == 2) & (column(rows, "prediction") == said)]
-    expect(tab.get_by_role("heading", name="猫 taken for")).to_be_visible()
+    expect(tab.get_by_role("heading", name="猫")).to_be_visible()
     expect(tab.locator("[aria-busy=true]")).to_have_count(0)
     assert {one[3:] for one in tab.locator(".sample .id").all_inner_texts()} <= set(inside)
 

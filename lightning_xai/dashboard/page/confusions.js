@@ -36,7 +36,8 @@ function chosenCell({ classes, names, counts }) {
   const cell =
     cells.find(({ key }) => key === store.view.confusion) ??
     cells.reduce((best, one) => (one.errors > best.errors ? one : best));
-  return { key: cell.key, title: `${names[cell.row]} taken for ${names[cell.column]}` };
+  const outcome = cell.row === cell.column ? "predicted right" : `taken for ${names[cell.column]}`;
+  return { key: cell.key, title: `${names[cell.row]} ${outcome}` };
 }
 
 export function Confusions({ at }) {

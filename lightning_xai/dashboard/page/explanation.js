@@ -57,6 +57,6 @@ export function Explanation({ of, opacity = 1 }) {
 export function ColourKey({ of }) {
   if (!of || of.rule) return null;
   if (of.signed)
-    return html`<span class="key note">against <i class="signed" /> for the explained class</span>`;
+    return html`<span class="key note">against <i class="signed" /> for what is explained</span>`;
   return html`<span class="key note">${of.map ? html`matters little <i /> matters most` : "Longer or darker matters more."}</span>`;
 }

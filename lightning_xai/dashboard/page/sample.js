@@ -119,7 +119,7 @@ export function Sample({ at }) {
   const sample = useView(["sample", at.run.name, at.pass.number, id]);
   const close = html`<button onClick=${() => go({ page: store.view.page })}>Close</button>`;
   return html`
-    <${Panel} title="Sample ${id}" action=${close}><${Answer} of=${sample}>${() => html`<${Input} sample=${sample} />`}<//><//>
+    <${Panel} title="Sample ${id}" tall action=${close}><${Answer} of=${sample}>${() => html`<${Input} sample=${sample} />`}<//><//>
     ${
       sample?.history &&
       html`<div class="panels" aria-busy=${sample.stale}>

@@ -47,7 +47,7 @@ export function Slices({ at }) {
     table?.caption?.replace("In brackets:", at.summary.task === "regression" ? "$&" : "The bars are") ?? "";
   const first = at.summary.task === "classification" ? "most confident" : "worst";
   return html`
-    <${Panel} title="Slices" action=${action} note=${callback && fromPass(at, callback) + caption}>
+    <${Panel} title="Slices" wide=${at.summary.task === "regression"} action=${action} note=${callback && fromPass(at, callback) + caption}>
       ${
         !callback
           ? html`<${Empty}>No SliceMetrics ran on this stage.<//>`

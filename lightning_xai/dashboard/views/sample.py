@@ -135,7 +135,12 @@ def _figures(own: pa.Table, callbacks: set[str]) -> dict[str, list[tuple[str, An
     """Return the attributes as texts, and the scores of the ledger and of these callbacks."""
     core, attributes, scores = ledger.own_columns(own), [], []
     for name, column in zip(own.column_names, own.columns, strict=True):
-        if pa.types.is_nested(column.type) or (value := column[0].as_py()) is None or "/by/" in name:
+        if (
+            pa.types.is_nested(column.type)
+            or (value := column[0].as_py()) is None
+            or value != value
+            or "/by/" in name
+        ):
             continue
         if name in ("confidence", "loss", "residual") or ("/" in name and name.split("/")[0] in callbacks):
             scores.append((unquote(name), value))

@@ -10,7 +10,7 @@ from scipy.special import ndtr, ndtri
 
 from lightning_xai.maskers.tabular.features import Feature
 from lightning_xai.model.inputs import take
-from lightning_xai.records.columns import as_numbers, to_numpy
+from lightning_xai.records.columns import as_numbers, as_texts, to_numpy
 
 _ENOUGH_ROWS, _MOST_VARIATIONS = 3000, 20
 _MOVED = 0.55  # the part of a variation's spread that does not come from its own row
@@ -67,6 +67,11 @@ class Background:
                 f"{table.shape}. For one row, pass inputs[:1]."
             )
         return table
+
+    def in_words(self, row: Any) -> str:
+        """Return a batch of one row as people read it."""
+        table = self.align(row)
+        return ", ".join(one.value_text(as_texts(one.read(table))[0]) for one in self.features)
 
     def span(self, feature: int, low: int, high: int) -> tuple[int, int]:
         """Return where the rows with a code in `low..high` stand, when sorted by that feature's code."""

@@ -74,6 +74,10 @@ class TabularMasker(Masker):
         vars(masker).update(changes)
         return masker
 
+    def in_words(self, row: Any) -> str:
+        """Return a batch of one row as people read it."""
+        return self._fitted.in_words(row)
+
     def split(self, inputs: Any) -> list[Parts]:
         if self.background is None:
             raise ValueError("Rows need others to be compared with. Pass masker=TabularMasker(background).")

@@ -11,7 +11,6 @@ from torch import Tensor
 from lightning_xai.maskers.base import Masks, Parts
 from lightning_xai.maskers.tabular.background import Background
 from lightning_xai.maskers.tabular.ranges import Ranges
-from lightning_xai.records.columns import as_texts
 from lightning_xai.records.names import distinct_names
 
 _OCCLUSION_ROWS = 128
@@ -102,8 +101,7 @@ class RowParts(Parts):
 
     def in_words(self, neighbour: np.ndarray) -> str:
         """Return a batch of one neighbour as people read it."""
-        table = self.background.align(self.build(neighbour))
-        return ", ".join(f.value_text(as_texts(f.read(table))[0]) for f in self.background.features)
+        return self.background.in_words(self.build(neighbour))
 
     def masks(self, count: int, width: float | None, generator: np.random.Generator) -> Masks:
         """Keep each feature as often as the background is in its bin, and at least now and then."""
