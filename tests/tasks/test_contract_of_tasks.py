@@ -15,6 +15,7 @@ import lightning_xai as xai
 from lightning_xai import functional as F
 from lightning_xai.cli import main
 from lightning_xai.dashboard.library import Library
+from lightning_xai.dashboard.questions import ask_all
 from lightning_xai.dashboard.views import Views
 
 each_task = pytest.mark.parametrize("task", HEADLINES)
@@ -164,3 +165,18 @@ def test_a_model_and_a_stored_run_serve_as_references(task):
     )
     matrix = report.tables["interventions/val/condition_matrix_table"].rows
     assert matrix["a"].to_pylist() == pytest.approx(matrix["b"].to_pylist())
+
+
+@each_task
+def test_the_tab_can_show_all_of_a_run(task):
+    own = trainer(*observers(task))
+    own.validate(World(task), data(task, 12), verbose=False)
+    views, errors = Views(Library.under(own.log_dir)), set()
+
+    def ask(*question):
+        answer = views.answer(json.dumps(question))
+        errors.update([question[0]] * ("error" in answer))
+        return answer
+
+    ask_all({".": xai.load_run(own.log_dir)}, ask)
+    assert errors == {"confusions"}
