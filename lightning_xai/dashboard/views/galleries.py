@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lightning_xai.dashboard.views.maps import MapViews
-from lightning_xai.dashboard.views.source import label_of, outcome, shown
+from lightning_xai.dashboard.views.source import explains, label_of, outcome, shown
 from lightning_xai.records import ledger
 from lightning_xai.records.columns import positions_in
 from lightning_xai.records.comparing import Comparison, slice_columns
@@ -97,6 +97,5 @@ class GalleryViews(MapViews):
 
     def _error_maps(self, stored: StoredPass, keys: list[str]) -> dict[str, dict[str, Any]]:
         """Return those of the first explainer that has any."""
-        return next(
-            filter(None, (self._explained(stored, name, keys, True) for name in stored.callbacks)), {}
-        )
+        names = (name for name in stored.callbacks if explains(stored, name))
+        return next(filter(None, (self._explained(stored, name, keys, True) for name in names)), {})
