@@ -2,6 +2,7 @@ from . import functional as functional
 from .callbacks.attacks.fgsm import FGSM as FGSM
 from .callbacks.attacks.pgd import PGD as PGD
 from .callbacks.attacks.strong_attack import StrongAttack as StrongAttack
+from .callbacks.defaults import Defaults as Defaults
 from .callbacks.defaults import Findings as Findings
 from .callbacks.defaults import default_callbacks as default_callbacks
 from .callbacks.discovery.audit.training_audit import TrainingAudit as TrainingAudit

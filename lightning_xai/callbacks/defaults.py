@@ -15,6 +15,7 @@ from lightning_xai.callbacks.performance.paired_errors import PairedErrors
 from lightning_xai.callbacks.performance.precision_recall import PrecisionRecall
 from lightning_xai.callbacks.performance.slice_metrics import SliceMetrics
 from lightning_xai.callbacks.recorder import Recorder
+from lightning_xai.engine.bundle import Bundle
 from lightning_xai.engine.compat import is_tuning
 from lightning_xai.engine.faults import sparing_training
 from lightning_xai.engine.journal import journal_of
@@ -61,13 +62,14 @@ def _lines(folder: str, last: Observation) -> Iterator[str]:
     yield f"  The XAI tab has the evidence: tensorboard --logdir {folder.removesuffix('/xai')}"
 
 
-def default_callbacks(**recorder_options: Any) -> list[Callback]:
+def default_callbacks(*, every_n_epochs: int = _SPARSE, **recorder_options: Any) -> list[Callback]:
     """Return a set that looks for shortcuts, weak slices, wrong labels and leaks, and prints what it finds.
 
     One that cannot work on a model or its data says so once, and is left out. For a model of an
     unsupported task all are, and it trains as it would.
 
     Args:
+        every_n_epochs: How often the Recorder draws its galleries.
         **recorder_options: For the `Recorder`, such as `attributes`, `class_names` or `normalize`.
     """
     others = [
@@ -83,6 +85,17 @@ def default_callbacks(**recorder_options: Any) -> list[Callback]:
     ]
     for observer in others:
         observer.optional = True
-    recorder = Recorder(**{"every_n_epochs": _SPARSE, **recorder_options})
+    recorder = Recorder(every_n_epochs=every_n_epochs, **recorder_options)
     recorder.stands_aside = True
     return [recorder, *others, Findings()]
+
+
+class Defaults(Bundle):
+    """`default_callbacks()` as one callback, for LightningCLI, Hydra and `LIGHTNING_XAI_CONFIG`.
+
+    Args:
+        **recorder_options: For the `Recorder`, such as `attributes`, `class_names` or `normalize`.
+    """
+
+    def __init__(self, **recorder_options: Any) -> None:
+        super().__init__(default_callbacks(**recorder_options))

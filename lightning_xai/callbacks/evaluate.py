@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader
 from lightning_xai.callbacks.gate.gate import Gate
 from lightning_xai.callbacks.gate.verdicts import raise_if_broken
 from lightning_xai.callbacks.recorder import Recorder
+from lightning_xai.engine.bundle import members_of
 from lightning_xai.engine.compat import attached_trainer
 from lightning_xai.engine.reading import named_fields, only_field
 from lightning_xai.model.capture.structure import named_data
@@ -147,7 +148,7 @@ def evaluate(
         raise TypeError(f"`model` must be an nn.Module, got {type(model).__name__}.")
     if isinstance(dataloader, list) and any(isinstance(leaf, Tensor) for leaf in tree_leaves(dataloader)):
         dataloader = DataLoader(dataloader, batch_size=None)  # type: ignore[arg-type]
-    listed = list(callbacks) if isinstance(callbacks, Sequence) else [callbacks]
+    listed = members_of(callbacks if isinstance(callbacks, Sequence) else [callbacks])
     recorder = next((callback for callback in listed if isinstance(callback, Recorder)), None)
     if recorder is None:
         listed.append(recorder := Recorder())

@@ -16,9 +16,14 @@ def callbacks_of(trainer: Trainer) -> list[Callback]:
     return trainer.callbacks  # type: ignore[attr-defined,no-any-return]
 
 
+def replace_callbacks(trainer: Trainer, callbacks: list[Callback]) -> None:
+    """Give the Trainer a new list, because Lightning may be going through the old one."""
+    trainer.callbacks = callbacks  # type: ignore[attr-defined]
+
+
 def put_first(trainer: Trainer, callback: Callback) -> None:
-    """Move or add a callback to the front, in a new list, because Lightning is going through the old one."""
-    trainer.callbacks = [callback, *(one for one in callbacks_of(trainer) if one is not callback)]  # type: ignore[attr-defined]
+    """Move or add a callback to the front."""
+    replace_callbacks(trainer, [callback, *(one for one in callbacks_of(trainer) if one is not callback)])
     callback.log, callback.log_dict = trainer.lightning_module.log, trainer.lightning_module.log_dict  # type: ignore[attr-defined]
 
 
@@ -27,7 +32,7 @@ def put_before_checkpoints(trainer: Trainer, callback: Callback) -> None:
     others = [one for one in callbacks_of(trainer) if one is not callback]
     savers = trainer.checkpoint_callbacks
     rest = [one for one in others if not any(one is saver for saver in savers)]
-    trainer.callbacks = [*rest, callback, *savers]  # type: ignore[attr-defined]
+    replace_callbacks(trainer, [*rest, callback, *savers])
 
 
 def is_tuning() -> bool:

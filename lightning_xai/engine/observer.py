@@ -9,6 +9,7 @@ from typing import Any, ClassVar, TypeVar
 import pyarrow as pa
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from lightning_xai.engine.bundle import unbundle
 from lightning_xai.engine.compat import callbacks_of
 from lightning_xai.engine.passes import Pass
 from lightning_xai.engine.samples import Batch
@@ -60,6 +61,7 @@ class XAICallback(Callback):
         return self._trainer is not None and self._trainer() is trainer
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        unbundle(trainer)
         self._fitting = stage == "fit"
         if self._fitting and not self.belongs_to(trainer):
             self.state = {}  # a new run; a checkpoint, if there is one, is loaded after this

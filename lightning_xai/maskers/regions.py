@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_xai.records.columns import to_numpy
+from lightning_xai.records.names import is_listed
 
 Region = Tensor | np.ndarray | Sequence[int]
 
@@ -24,7 +25,7 @@ def region_mask(
         name: What to call the region in an error.
         device: Where it is wanted; by default where it is.
     """
-    if isinstance(region, tuple | list) and len(region) == 2 * len(shape) and np.ndim(region[0]) == 0:
+    if is_listed(region) and len(region) == 2 * len(shape) and np.ndim(region[0]) == 0:
         return _box(region, shape, name, device).expand(count, *shape)
     mask = (region if isinstance(region, Tensor) else torch.tensor(to_numpy(region))).gt(0.5).to(device)
     if tuple(mask.shape) not in (shape, (1, *shape), (1, 1, *shape), (count, *shape), (count, 1, *shape)):

@@ -73,3 +73,8 @@ def check_count(argument: str, value: object, least: int = 1) -> None:
     """Raise `ValueError` unless `value` is a whole number of at least `least`."""
     if isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < least:
         raise ValueError(f"`{argument}` must be a whole number of at least {least}, got {value!r}.")
+
+
+def is_listed(value: object) -> bool:
+    """Tell whether an argument is a list, a tuple, or a configuration library's like of them."""
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes)

@@ -1,7 +1,7 @@
 """The Occlusion callback."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, MutableSequence, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -73,7 +73,9 @@ class Occlusion(Explainer):
         drops = map(
             _drop_name, region_combinations(list(recorder.settings.reader.regions) if recorder else [])
         )
-        several = any(isinstance(value, list) and len(value) > 1 for value in self.options.values())
+        several = any(
+            isinstance(value, MutableSequence) and len(value) > 1 for value in self.options.values()
+        )
         return [*super().scalar_names(trainer), *drops, *["agreement"] * several]
 
     def explain(

@@ -14,7 +14,7 @@ from lightning_xai.functional.slices.metrics import DEFAULT_MIN_COUNT
 from lightning_xai.functional.slices.partitions import Partition, by_label, by_value, cross
 from lightning_xai.records import ledger
 from lightning_xai.records.columns import check_length
-from lightning_xai.records.names import check_count, escape, suggest
+from lightning_xai.records.names import check_count, escape, is_listed, suggest
 from lightning_xai.records.results.tasks import RESULTS
 from lightning_xai.stats.bins import bin_edges
 
@@ -88,8 +88,9 @@ class Slicer:
         check_count("min_count", min_count, 0)
         self.min_count = min_count
         self._crossings: list[list[_Cut]] = []
-        for entry in by if isinstance(by, list | tuple) and by else [by or "label"]:
-            if isinstance(entry, list | tuple) and entry:
+        listed: Any = by if is_listed(by) and by else [by or "label"]
+        for entry in listed:
+            if is_listed(entry) and entry:
                 self._crossings.append([cut for part in entry for cut in _cuts(part)])
             else:
                 self._crossings.extend([cut] for cut in _cuts(entry))

@@ -1,7 +1,7 @@
 """Occlusion: how far a class score drops when part of the input is hidden."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, MutableSequence, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -162,14 +162,14 @@ def _own_mask(masks: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
 
 
 def _listed(argument: str, value: Any) -> list[Any]:
-    if isinstance(value, list) and not value:
+    if isinstance(value, MutableSequence) and not value:
         raise ValueError(f"`{argument}` must not be an empty list.")
-    return value if isinstance(value, list) else [value]
+    return list(value) if isinstance(value, MutableSequence) else [value]
 
 
 def _layouts(inputs: Tensor, window: Any, stride: Any) -> list[Windows]:
     windows = _listed("window", window)
-    strides = stride if isinstance(stride, list) else [stride] * len(windows)
+    strides = stride if isinstance(stride, MutableSequence) else [stride] * len(windows)
     if len(strides) != len(windows):
         raise ValueError(
             f"A list for `stride` must have an entry per window ({len(windows)}), got {stride!r}. "
