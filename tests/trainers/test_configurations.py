@@ -50,7 +50,10 @@ IMAGES = """
 - {_target_: lightning_xai.Occlusion, window: [2, 4], stride: [2, 4]}
 - {_target_: lightning_xai.MapQuality, methods: [saliency]}
 - _target_: lightning_xai.Interventions
-  conditions: {cover: {_target_: lightning_xai.Cover, region: [0, 0, 2, 2]}}
+  conditions:
+    cover: {_target_: lightning_xai.Cover, region: [0, 0, 2, 2], fill: [0.1, 0.2, 0.3]}
+    shift: {_target_: lightning_xai.Shift, down: 1, gap: wrap}
+    flip: {_target_: torchvision.transforms.RandomHorizontalFlip, p: 1}
 """
 ROWS = """
 - {_target_: lightning_xai.Recorder, multilabel: [a], class_names: [a, b], threshold: [0.4, 0.6]}

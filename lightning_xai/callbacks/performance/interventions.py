@@ -68,12 +68,11 @@ class Interventions(Observer):
         name: str | None = None,
     ) -> None:
         super().__init__(every_n_epochs, name)
-        check_conditions(conditions)
+        self.conditions, self.batch_size = check_conditions(conditions), batch_size
         if not isinstance(references, Mapping | None):
             raise TypeError(
                 f"`references` must map names to models, as in {{'old': model}}; got {references!r}."
             )
-        self.conditions, self.batch_size = dict(conditions), batch_size
         self._references = {
             str(key): Reference(value, "references") for key, value in (references or {}).items()
         }

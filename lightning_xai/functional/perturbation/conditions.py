@@ -4,7 +4,7 @@ import io
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from PIL import Image
@@ -94,7 +94,7 @@ class Shift:
 
     down: int = 0
     right: int = 0
-    gap: Literal["edge", "wrap"] = "edge"
+    gap: str = "edge"  # OmegaConf refuses a dataclass with a Literal
 
     def __post_init__(self) -> None:
         check_choice("gap", self.gap, ("edge", "wrap"))

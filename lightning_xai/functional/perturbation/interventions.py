@@ -1,5 +1,6 @@
 """Interventions: the same samples before and after a change that should not matter."""
 
+import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -130,8 +131,10 @@ class Changed:
     columns: dict[str, Any]
 
 
-def check_conditions(conditions: Mapping[str, Condition]) -> None:
-    """Raise unless `conditions` maps names to callables that can be served."""
+def check_conditions(conditions: Mapping[str, Condition]) -> dict[str, Condition]:
+    """Return `conditions`, which must map names to callables that can be served."""
+    if (library := sys.modules.get("omegaconf")) and isinstance(conditions, library.DictConfig):
+        conditions = library.OmegaConf.to_object(conditions)  # it has taken the dataclasses apart
     if not isinstance(conditions, Mapping) or not conditions:
         raise TypeError(
             f"`conditions` must map names to callables, as in {{'blur': Blur()}}; got {conditions!r}."
@@ -140,6 +143,7 @@ def check_conditions(conditions: Mapping[str, Condition]) -> None:
         if not isinstance(name, str):
             raise TypeError(f"The names of `conditions` must be text, got {name!r}.")
         requests(name, condition)
+    return dict(conditions)
 
 
 def under_conditions(
@@ -213,7 +217,7 @@ def interventions(
         >>> interventions(model, torch.ones(2, 1, 4, 4), [1, 1], dark)["dark"].accuracy_drop
         1.0
     """
-    check_conditions(conditions)
+    conditions = check_conditions(conditions)
     wrapped, space = task_model(model, task, outputs), PixelSpace.of(normalize, bounds)
     with wrapped.observed():
         wrapped, batch = wrapped.accept(inputs)
