@@ -20,6 +20,7 @@ def ask_all(runs: Mapping[str, Run], ask: Ask) -> None:
     ask("glance")
     for name, run in runs.items():
         ask("verdict", name)
+        ask("findings", name)
         for stage in dict.fromkeys(stored.stage for stored in run.passes):
             _about_a_stage(name, [one for one in run.passes if one.stage == stage], ask)
     for (name, run), (other, theirs) in permutations(runs.items(), 2):

@@ -116,6 +116,8 @@ def test_an_errors_page_has_its_map_and_its_neighbours(page, address, folder):
     tab.locator(".sample:has-text('similarity') img").first.click()
     expect(tab.get_by_label("Stage")).to_have_value("train")
     expect(tab.locator(".facts")).to_contain_text("training_audit/margin")
+    tab.get_by_role("button", name="Close").click()
+    expect(tab.get_by_label("Stage")).to_have_value("val")
 
 
 def test_a_gate_leads_to_its_stage_callback_and_slice(page, address):

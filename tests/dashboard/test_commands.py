@@ -6,8 +6,10 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+import torch
 from fsspec.implementations.local import LocalFileSystem
-from kit import Module, column, evaluate, fit, loader, network
+from kit import Module, column, evaluate, fit, loader, network, trainer
+from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.loggers import TensorBoardLogger
 from runs import CLASSES
 from statsmodels.stats.contingency_tables import mcnemar
@@ -15,6 +17,8 @@ from statsmodels.stats.contingency_tables import mcnemar
 import lightning_xai as xai
 from lightning_xai.cli import main
 from lightning_xai.dashboard.folders import Folders
+from lightning_xai.dashboard.library import Library
+from lightning_xai.dashboard.views import Views
 
 pytestmark = pytest.mark.xdist_group("dashboard")
 
@@ -121,8 +125,6 @@ def test_reading_a_run_imports_no_torch(logs):
 import sys, lightning_xai.attach, lightning_xai.dashboard.plugin
 assert lightning_xai.attach.callbacks() == [] and "pyarrow" not in sys.modules
 from lightning_xai.cli import main
-from lightning_xai.dashboard.folders import Folders
-from fsspec.implementations.local import LocalFileSystem
 run = {str(logs / "second")!r}
 for command in (["report"], ["export"], ["compare", run], ["check", "--min=val_loss=0"]):
     assert main([*command, run]) == 0
@@ -136,3 +138,42 @@ def test_a_poll_does_not_search_the_log_directory_again(logs, monkeypatch):
     assert sorted(folders()) == ["first", "second"]
     monkeypatch.setattr(LocalFileSystem, "ls", lambda *args, **options: listed.append(args))
     assert sorted(folders()) == ["first", "second"] and not listed
+
+
+def test_all_runs_name_the_worst_stage_a_crash_and_a_verdict_that_is_gone(tmp_path):
+    def run(name, *callbacks):
+        return trainer(*callbacks, logger=TensorBoardLogger("runs", "", version=name))
+
+    def crash(own, _):
+        if own.current_epoch:
+            raise KeyError("mine")
+
+    scalars = run("two", xai.Recorder()).validate(Module(), [loader(seed=2), loader(7)], verbose=False)
+    with pytest.raises(xai.GateFailed):
+        run("again", xai.Gate("recorder/val/accuracy", min=2)).fit(Module(), loader(), loader())
+    run("again", xai.Recorder()).fit(Module(), loader(), loader())
+    with pytest.raises(KeyError):
+        run("crash", xai.Recorder(), LambdaCallback(on_train_epoch_start=crash)).fit(
+            Module(), loader(), loader()
+        )
+    lines = {line["name"]: line for line in Views(Library.under("runs")).glance()["lines"]}
+    assert [lines[name]["verdict"] for name in ("again", "again (earlier run 1)", "crash")] == [
+        "No gates",
+        "Not kept",
+        "Crashed",
+    ]
+    lowest = min(value for one in scalars for name, value in one.items() if "/accuracy" in name)
+    assert lines["two"]["headline"]["value"] == pytest.approx(lowest)
+
+
+def test_each_confusion_among_the_findings_leads_to_its_own_cell():
+    labels = torch.arange(600) % 3
+    predictions = labels.clone()
+    predictions[:240:3], predictions[2:200:3] = 1, 0
+    evaluate(
+        torch.nn.Identity(),
+        [(torch.eye(3)[predictions], labels)],
+        logger=TensorBoardLogger("runs", "", version=""),
+    )
+    found = Views(Library.under("runs")).summary(".", 1)["findings"]
+    assert [one["confusion"] for one in found if "taken for" in one["sentence"]] == ["0,1", "2,0"]

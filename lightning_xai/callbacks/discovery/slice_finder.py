@@ -31,7 +31,7 @@ from lightning_xai.records import ledger
 from lightning_xai.records.report import ALARM, Report, Table
 from lightning_xai.stats.paired import mean_and_error
 
-_KEPT_ERRORS, _GALLERIES, _ALARMING_GAP, _ALARMING_RISE = 96, 2, 0.05, 0.5
+_KEPT_ERRORS, _CLUSTERS_SHOWN, _ALARMING_GAP, _ALARMING_RISE = 96, 2, 0.05, 0.5
 _SCHEMA = pa.schema(
     {"slice": pa.string(), "count": pa.int64()}
     | dict.fromkeys(("error_rate", "error_rate_low", "error_rate_high", "elsewhere", "p_value"), pa.float64())
@@ -242,7 +242,7 @@ class SliceFinder(Observer):
         caption += " An error is a sample among the worst fifth." * (not current.classifies)
         report.tables[name] = Table(caption, pa.Table.from_pylist(rows, _SCHEMA))
         errors = current.kept(f"{self.name}/errors")
-        for number, one in enumerate(found[:_GALLERIES], 1):
+        for number, one in enumerate(found if name == "slices" else found[:_CLUSTERS_SHOWN], 1):
             places = current.places(errors)
             inside = [sample for sample, place in zip(errors, places, strict=True) if one.mask[place]][
                 :GALLERY_SIZE

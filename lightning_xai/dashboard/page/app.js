@@ -76,7 +76,7 @@ function App() {
   return html`
     <${Header} place=${place} views=${views} chosen=${chosen} />
     ${view.run && !run && html`<p class="empty error">The run ${view.run} has no stored pass.</p>`}
-    ${place ? html`<${RunView} place=${place} View=${view.sample ? Sample : VIEWS[chosen]} />` : html`<main><${AllRuns} /></main>`}`;
+    ${place ? html`<${RunView} place=${place} View=${view.sample ? Sample : VIEWS[chosen]} />` : html`<main class="whole"><${AllRuns} /></main>`}`;
 }
 
 export function render() {

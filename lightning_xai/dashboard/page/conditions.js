@@ -1,6 +1,6 @@
 // Conditions and attacks: the headline as a heat map, by epoch and by model, with before-and-after pictures.
 import { Chart } from "./charts.js";
-import { ATTACKS, fromPass, ofKind, openPass } from "./place.js";
+import { ATTACKS, fromPass, ofKind, openPass, titleOf } from "./place.js";
 import { html } from "./preact.js";
 import { useView } from "./server.js";
 import { Sheets } from "./sheets.js";
@@ -55,7 +55,7 @@ function ByEpoch({ at, callbacks }) {
   );
   const series = [["unchanged", `${ofKind(at, "Recorder")[0]?.name}/${at.stage}/${metric}`], ...changes];
   return html`<${Panel} wide title="${title} under each condition and attack, by epoch">
-    <${HeatMap} ofShares=${share} columns=${shown.map((index) => epochs[index])} marked=${shown.findIndex((index) => numbers[index] === at.pass.number)}
+    <${HeatMap} ofShares=${share} columns=${shown.map((index) => titleOf(at, numbers[index], epochs[index]).replace("epoch ", ""))} marked=${shown.findIndex((index) => numbers[index] === at.pass.number)}
       rows=${series.map(([heading, name]) => [heading, ...shown.map((index) => scalars[name]?.[index])])}
       onColumn=${(place) => openPass(at, numbers[shown[place]], epochs[shown[place]])} />
   <//>`;

@@ -1,14 +1,18 @@
 // The Overview: verdicts, findings and curves, each leading to its evidence.
 import { History } from "./charts.js";
 import { Robustness } from "./conditions.js";
-import { ATTACKS, explainers, ofKind, openEvidence, passesOf, stay } from "./place.js";
+import { ATTACKS, explainers, ofKind, openEvidence } from "./place.js";
 import { html } from "./preact.js";
 import { useView } from "./server.js";
 import { Sheets } from "./sheets.js";
 import { go, store } from "./store.js";
 import { Answer, Badge, Panel } from "./widgets.js";
 
-const isAlarm = (name) => name.includes("/alarm/");
+const UNJUDGED = {
+  Crashed: "The run has ended with an exception, so it has not passed.",
+  "Not ended": "The run has not ended, or a gate waits for the test. Until then it has not passed.",
+  "Not kept": "A later run in the same folder has replaced this run's verdict.",
+};
 
 function Finding({ open, children }) {
   if (!open) return html`<div class="finding">${children}</div>`;
@@ -18,11 +22,11 @@ function Finding({ open, children }) {
 function Gates({ at }) {
   const verdict = useView(["verdict", at.run.name], store.tick);
   if (verdict?.error) return html`<${Panel} wide title="Gates"><${Answer} of=${verdict} /><//>`;
-  if (!verdict || verdict.stale || (verdict.finished && !verdict.gates.length)) return null;
+  if (!verdict || verdict.stale || verdict.word === "No gates") return null;
   const opener = (place) =>
     place &&
     (() => openEvidence({ ...place, explains: explainers(at).some(({ name }) => name === place.callback) }));
-  return html`<${Panel} wide title="Gates" note=${!verdict.finished && "The run has not ended, or a gate waits for the test. Until then it has not passed."}>
+  return html`<${Panel} wide title="Gates" note=${UNJUDGED[verdict.word]}>
     ${[...verdict.gates]
       .sort((a, b) => a.passed - b.passed)
       .map(
@@ -33,39 +37,25 @@ function Gates({ at }) {
   <//>`;
 }
 
-// The findings of one stage. `at` may be of another stage than the chosen one.
-function findingsOf(at, summary, stage) {
-  return summary.callbacks.flatMap((callback) =>
-    Object.entries(callback.findings).map(([name, sentence]) => {
-      const place = { ...callback, stage, callback: callback.name, slice: "worst" };
-      const confuses = name.includes("confusion_");
-      const open = () =>
-        confuses ? stay({ view: "Confusions", pass: callback.number, confusion: null }) : openEvidence(place);
-      const when =
-        stage !== at.stage
-          ? stage
-          : (isAlarm(name) || callback.number !== at.pass.number) && `epoch ${callback.epoch}`;
-      return { sentence, alarm: isAlarm(name), open, when };
-    }),
-  );
-}
-
+// The stage's own findings, the alarms of the others, and all about the training set.
 function Findings({ at }) {
-  const training = at.stage !== "train" && passesOf(at.run, "train").at(-1);
-  const audit = useView(training && ["summary", at.run.name, training.number]);
-  const findings = [
-    ...findingsOf(at, at.summary, at.stage),
-    ...(audit?.callbacks && !audit.stale ? findingsOf(at, audit, "train") : []),
-  ];
+  const all = useView(["findings", at.run.name], at.run.passes.map(({ number }) => number).join());
+  const others = (!all?.stale && all?.findings) || [];
+  const elsewhere = others.filter(({ stage, alarm }) => stage !== at.stage && (alarm || stage === "train"));
+  const findings = [...at.summary.findings, ...elsewhere].sort((a, b) => b.alarm - a.alarm);
+  const when = ({ stage, alarm, number, epoch }) =>
+    stage !== at.stage ? stage : (alarm || number !== at.pass.number) && `epoch ${epoch}`;
   return html`<${Panel} title="Findings" tall=${findings.length > 6}>
-    ${findings
-      .sort((a, b) => b.alarm - a.alarm)
-      .map(
-        ({ sentence, alarm, open, when }) => html`<${Finding} open=${open}>
-      ${alarm && html`<${Badge} tone="failed">Alarm<//>`}<span>${sentence}</span>${when && html`<span class="note when">${when}</span>`}
+    ${findings.map(
+      (one) => html`<${Finding} open=${() => openEvidence(one)}>
+      ${one.alarm && html`<${Badge} tone="failed">Alarm<//>`}<span>${one.sentence}</span>
+      ${when(one) && html`<span class="note when">${when(one)}</span>`}
     <//>`,
-      )}
-    ${Object.entries(at.summary.faults).map(([name, why]) => html`<${Finding}><${Badge}>Did not run<//><span>${name}: ${why}</span><//>`)}
+    )}
+    ${Object.entries(at.summary.faults).map(
+      ([name, why]) => html`
+      <${Finding}><${Badge}>Did not run<//><span>${name}: ${why}</span><//>`,
+    )}
   <//>`;
 }
 

@@ -1,9 +1,10 @@
 import { canAsk } from "./report.js";
 import { go, store, update } from "./store.js";
+import { passTitle } from "./text.js";
 
 export const ATTACKS = ["FGSM", "PGD", "StrongAttack"];
 const VIEW_OF_KIND = { SliceMetrics: "Slices", PairedErrors: "Paired errors", Interventions: "Conditions" };
-const SELECTIONS = { slice: null, filter: null, confusion: null, cell: null, againstPass: null };
+const SELECTIONS = { slice: null, filter: null, confusion: null, sheet: null, cell: null, againstPass: null };
 
 export const runNamed = (name) => store.runs.find((run) => run.name === name);
 export const passesOf = (run, stage) => run.passes.filter((one) => one.stage === stage);
@@ -66,19 +67,19 @@ export function openStage(stage) {
   go({ ...SELECTIONS, stage, pass: null });
 }
 
-// `place` has a callback's name and kind, its pass, and perhaps a slice.
-export function openEvidence({ stage, number, callback, kind, slice, explains }) {
+// `place` has a callback's name and kind, its pass, and perhaps a slice, a confusion or a sheet.
+export function openEvidence({ stage, number, callback, kind, slice, confusion, sheet, explains }) {
   const ofAttack = ATTACKS.includes(kind) && (slice ? "Tables" : "Conditions");
-  const view = VIEW_OF_KIND[kind] ?? (ofAttack || (explains ? "Explanations" : kind ? "Tables" : "Overview"));
-  const field = { Slices: "slicer", Explanations: "method", Tables: "tables" }[view] ?? "tables";
-  stay({
-    ...SELECTIONS,
-    view,
-    stage,
-    pass: number,
-    [field]: kind && callback,
-    slice: view === "Slices" ? slice : null,
-  });
+  const usual =
+    VIEW_OF_KIND[kind] ?? (ofAttack || (explains ? "Explanations" : kind ? "Tables" : "Overview"));
+  const view = confusion ? "Confusions" : usual;
+  const within = {
+    Slices: { slicer: callback, slice },
+    Confusions: { confusion },
+    Explanations: { method: callback },
+    Tables: { tables: callback, sheet },
+  };
+  stay({ ...SELECTIONS, view, stage, pass: number, ...within[view] });
 }
 
 // Returns what opens a sample's page, or null where there is none. A report has those of its last pass.
@@ -87,5 +88,18 @@ export function sampleOpener(at, id, number = at.pass.number, stage = at.stage) 
   const pass = [stage === at.stage ? number : last, last].find(
     (one) => one && canAsk(["sample", at.run.name, one, id]),
   );
-  return pass ? () => stay({ stage, pass, sample: id, page: store.view.page }) : null;
+  const origin = store.view.origin ?? `${at.pass.number} ${at.stage}`;
+  return pass ? () => stay({ stage, pass, sample: id, origin, page: store.view.page }) : null;
+}
+
+// Goes back to the list from which a sample was opened, which may be of another stage.
+export function closeSample() {
+  const [, pass, stage] = store.view.origin?.match(/^(\d+) (.*)$/) ?? [];
+  go({ page: store.view.page, ...(pass && { pass, stage }) });
+}
+
+// Names a pass of the chosen stage. A report's curves have some that it lacks.
+export function titleOf(at, number, epoch) {
+  const pass = at.passes.find((one) => one.number === number);
+  return pass ? passTitle(at.passes, pass) : `epoch ${epoch}`;
 }

@@ -7,16 +7,15 @@ import { store } from "./store.js";
 import { fixed, hasWords, inOrder } from "./text.js";
 import { Answer, Badge, Panel, Search } from "./widgets.js";
 
-const VERDICT_TONES = { Passed: "passed", Failed: "failed", Unreadable: "failed" };
-const VERDICT_ORDER = ["Failed", "Unreadable", "Not ended", "No gates", "Passed"];
+const VERDICT_TONES = { Passed: "passed", Failed: "failed", Crashed: "failed", Unreadable: "failed" };
+const VERDICT_ORDER = ["Failed", "Crashed", "Unreadable", "Not kept", "Not ended", "No gates", "Passed"];
 
-const figureColumn = (title, field, about) => ({
+const figureColumn = (title, field) => ({
   title,
   kind: "figure",
   value: (line) => line[field]?.value,
   show: (line) =>
-    line[field] &&
-    html`${fixed(line[field].value)}<div class="note">${about(line[field].about ?? "", line)}</div>`,
+    line[field] && html`${fixed(line[field].value)}<div class="note">${line[field].about}</div>`,
 });
 
 const RUN_COLUMNS = [
@@ -30,9 +29,9 @@ const RUN_COLUMNS = [
     value: (line) => VERDICT_ORDER.indexOf(line.verdict),
     show: ({ verdict }) => html`<${Badge} tone=${VERDICT_TONES[verdict]}>${verdict}<//>`,
   },
-  figureColumn("headline", "headline", (_, line) => line.metric),
-  figureColumn("worst slice", "slice", (about) => about.replace("The worst slice is ", "")),
-  figureColumn("robustness", "robustness", (about) => about.split(",")[0]),
+  figureColumn("headline", "headline"),
+  figureColumn("worst slice", "slice"),
+  figureColumn("robustness", "robustness"),
   {
     title: "alarms",
     kind: "long",
@@ -48,7 +47,9 @@ export function AllRuns() {
   const answer = useView(["glance"], store.tick);
   const found = (line) =>
     hasWords([line.name, line.verdict, line.slice?.about, ...line.alarms].join(" "), store.view.search);
-  return html`<${Panel} wide title="All runs" action=${html`<${Search} label="Search runs" field="search" />`}>
+  const failed = answer?.lines?.filter(({ verdict }) => VERDICT_TONES[verdict] === "failed").length;
+  const note = answer?.lines && `${failed} of ${answer.lines.length} have failed.`;
+  return html`<${Panel} wide title="All runs" note=${note} action=${html`<${Search} label="Search runs" field="search" />`}>
     <${Answer} of=${answer}>${({ lines }) => html`
       <${Grid} rows=${lines.filter(found).sort((a, b) => inOrder(a.name, b.name))} columns=${RUN_COLUMNS}
         onRow=${(line) => () => openRun(line.name, { view: "Overview", stage: null })} />`}<//>

@@ -2,11 +2,11 @@
 import { Chart } from "./charts.js";
 import { About, ColourKey, Explanation } from "./explanation.js";
 import { Grid, numberColumn, textColumn } from "./grid.js";
-import { sampleOpener } from "./place.js";
+import { closeSample, sampleOpener, titleOf } from "./place.js";
 import { html } from "./preact.js";
 import { REPORT, source } from "./report.js";
 import { useView } from "./server.js";
-import { go, store } from "./store.js";
+import { store } from "./store.js";
 import { budget, fixed, whole } from "./text.js";
 import { Answer, Empty, linkTo, Panel, Prediction } from "./widgets.js";
 
@@ -38,7 +38,7 @@ function OverTime({ at, history }) {
   return html`<${Panel} title="Over the epochs">
     <div class="gallery steps">${history.map(
       (one) => html`
-      <figcaption class=${one.number === at.pass.number && "chosen"} ...${linkTo(!REPORT && opener(one))}><span class="note">epoch ${one.epoch}</span><${Prediction} ...${one} /></figcaption>`,
+      <figcaption class=${one.number === at.pass.number && "chosen"} ...${linkTo(!REPORT && opener(one))}><span class="note">${titleOf(at, one.number, one.epoch)}</span><${Prediction} ...${one} /></figcaption>`,
     )}
     </div>
     ${
@@ -58,7 +58,7 @@ function Frames({ frames }) {
   )}</div>`;
 }
 
-function Methods({ methods }) {
+function Methods({ at, methods }) {
   if (!methods.length)
     return html`<${Panel} wide title="Explanations"><${Empty}>It is no probe. An explainer with samples="errors" explains the errors too.<//><//>`;
   const latest = ({ frames, number }) => frames.findLast((frame) => frame.number <= number) ?? frames[0];
@@ -75,7 +75,7 @@ function Methods({ methods }) {
       .filter(({ frames }) => frames.length > 1)
       .map(
         ({ name, frames }) => html`
-      <${Panel} wide title="${name} over the epochs"><${Frames} frames=${frames.map((frame) => ({ ...frame, heading: `epoch ${frame.epoch}` }))} /><//>`,
+      <${Panel} wide title="${name} over the epochs"><${Frames} frames=${frames.map((frame) => ({ ...frame, heading: titleOf(at, frame.number, frame.epoch) }))} /><//>`,
       )}`;
 }
 
@@ -117,13 +117,13 @@ function Relatives({ at, relatives }) {
 export function Sample({ at }) {
   const id = store.view.sample;
   const sample = useView(["sample", at.run.name, at.pass.number, id]);
-  const close = html`<button onClick=${() => go({ page: store.view.page })}>Close</button>`;
+  const close = html`<button onClick=${closeSample}>Close</button>`;
   return html`
-    <${Panel} title="Sample ${id}" tall action=${close}><${Answer} of=${sample}>${() => html`<${Input} sample=${sample} />`}<//><//>
+    <${Panel} title="${at.stage === "train" ? "Training sample" : "Sample"} ${id}" tall action=${close}><${Answer} of=${sample}>${() => html`<${Input} sample=${sample} />`}<//><//>
     ${
       sample?.history &&
       html`<div class="panels" aria-busy=${sample.stale}>
-      <${OverTime} at=${at} history=${sample.history} /><${Fate} fate=${sample.fate} /><${Relatives} at=${at} relatives=${sample.relatives} /><${Methods} methods=${sample.methods} />
+      <${OverTime} at=${at} history=${sample.history} /><${Fate} fate=${sample.fate} /><${Relatives} at=${at} relatives=${sample.relatives} /><${Methods} at=${at} methods=${sample.methods} />
     </div>`
     }`;
 }

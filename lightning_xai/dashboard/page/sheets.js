@@ -5,6 +5,7 @@ import { Scatter, Swarm } from "./points.js";
 import { html } from "./preact.js";
 import { source } from "./report.js";
 import { useView } from "./server.js";
+import { store } from "./store.js";
 import { fixed } from "./text.js";
 import { linkTo, Panel } from "./widgets.js";
 
@@ -45,5 +46,7 @@ function Sheet({ at, callback, sheet }) {
 export function Sheets({ at, callback }) {
   const answer = useView(["sheets", at.run.name, callback.number, callback.name]);
   const draw = (sheet) => html`<${Sheet} at=${at} callback=${callback} sheet=${sheet} />`;
-  return html`<div class="panels" aria-busy=${answer?.stale}>${answer?.sheets?.map(draw)}</div>`;
+  const isAsked = (sheet) => sheet.name === store.view.sheet;
+  const sheets = [...(answer?.sheets ?? [])].sort((a, b) => isAsked(b) - isAsked(a));
+  return html`<div class="panels" aria-busy=${answer?.stale}>${sheets.map(draw)}</div>`;
 }

@@ -46,7 +46,7 @@ function changeView(change, isStep) {
 // A step that Back undoes. Whatever it opens begins at its first page.
 export function go(change) {
   store.notice = "";
-  changeView({ page: null, sample: null, ...change }, true);
+  changeView({ page: null, sample: null, origin: null, ...change }, true);
 }
 
 // A change that is no step of its own, such as a keystroke or a slider's move.

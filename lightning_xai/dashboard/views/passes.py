@@ -39,6 +39,7 @@ class PassViews(Source):
             "headline": {"name": metric.name, "title": metric.heading, "share": metric.scale == "share"},
             "test": kind.test,
             "callbacks": [_about(name, one) for name, one in nearest.items()],
+            "findings": self._findings(run, stored),
             "faults": faults,
         }
 
@@ -49,7 +50,11 @@ class PassViews(Source):
             {one.stage for one in self._library.run(run).passes},
         )
         found = self._evidence(stored).items()
-        own = [one for name, one in found if name.startswith(f"{callback}/") and "words" not in one]
+        own = [
+            one | {"name": name.rpartition("/")[2]}
+            for name, one in found
+            if name.startswith(f"{callback}/") and "words" not in one
+        ]
         return {"sheets": [_with_samples(one, stored.stage, stages) if "rows" in one else one for one in own]}
 
     def slices(self, run: str, number: int, callback: str) -> dict[str, Any]:

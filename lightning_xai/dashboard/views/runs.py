@@ -1,10 +1,13 @@
 """Views of whole runs."""
 
+import sys
 from typing import Any
 
+import numpy as np
+
 from lightning_xai.dashboard.views.source import ATTACKS, Source
+from lightning_xai.records.calls import earlier_calls
 from lightning_xai.records.names import matches
-from lightning_xai.records.report import ALARM
 from lightning_xai.records.results.tasks import RESULTS
 from lightning_xai.records.run import Run, StoredPass
 from lightning_xai.records.verdicts import load_verdict
@@ -33,37 +36,56 @@ class RunViews(Source):
         return {"lines": [self._line(name, run) for name, run in self._library.runs().items()]}
 
     def _line(self, name: str, run: Run) -> dict[str, Any]:
-        last, ends = run.last(), {one.stage: one for one in run.passes}
-        metric, latest = RESULTS[last.task].metrics[0], self._nearest(name, last)
+        """Where there are several loaders or labels, each figure is that of the worst of their stages."""
+        last = run.last()
+        metric = RESULTS[last.task].metrics[0]
+        ends = [one for one in _ends(run) if one.stage.partition("_")[0] == last.stage.partition("_")[0]]
 
-        def worst(kinds: tuple[str, ...], figure: str, finding: str) -> dict[str, Any] | None:
-            found: list[dict[str, Any]] = [
-                {
-                    "value": one.scalars.get(f"{prefix}/{figure}"),
-                    "about": one.findings.get(f"{prefix}/{finding}"),
-                }
-                for callback, one in latest.items()
-                if one.callbacks[callback] in kinds and (prefix := f"{callback}/{one.stage}")
+        def worst(kinds: tuple[str, ...], figure: str) -> dict[str, Any] | None:
+            found = [
+                (one.scalars[f"{callback}/{one.stage}/{figure}"], f"{callback}/{one.stage}", one)
+                for end in ends
+                for callback, one in self._nearest(name, end).items()
+                if one.callbacks[callback] in kinds and f"{callback}/{one.stage}/{figure}" in one.scalars
             ]
-            known = [one for one in found if one["value"] is not None]
-            return min(known, key=lambda one: metric.sign * one["value"], default=None)
+            if not found:
+                return None
+            value, prefix, stored = min(
+                found, key=lambda one: np.nan_to_num(metric.sign * one[0], nan=-np.inf)
+            )
+            about = (
+                stored.findings.get(f"{prefix}/{figure}", "").partition(",")[0]
+                if kinds == ATTACKS
+                else metric.title
+            )
+            if kinds == ("SliceMetrics",):
+                about = (
+                    stored.tables[f"{prefix}/table"].partition(", against")[0].removeprefix("Worst slice: ")
+                )
+            return {
+                "value": value,
+                "about": about + f" ({stored.stage}, the worst of {len(ends)} stages)" * (len(ends) > 1),
+            }
 
         return {
             "name": name,
-            "stage": last.stage,
+            "stage": last.stage.partition("_")[0] if len(ends) > 1 else last.stage,
             "epoch": last.epoch,
             "verdict": _in_a_word(run),
-            "metric": metric.title,
-            "headline": worst(("Recorder",), metric.name, metric.name),
-            "slice": worst(("SliceMetrics",), f"worst_{metric.name}", "worst"),
-            "robustness": worst(ATTACKS, metric.name, metric.name),
+            "headline": worst(("Recorder",), metric.name),
+            "slice": worst(("SliceMetrics",), f"worst_{metric.name}"),
+            "robustness": worst(ATTACKS, metric.name),
             "alarms": [
-                sentence
-                for end in ends.values()
-                for callback, one in self._nearest(name, end).items()
-                for key, sentence in one.findings.items()
-                if key.startswith(f"{callback}/{one.stage}/{ALARM}")
+                f"{one['stage']}: " * (len(ends) > 1) + one["sentence"]
+                for one in self.findings(name)["findings"]
+                if one["alarm"]
             ],
+        }
+
+    def findings(self, run: str) -> dict[str, Any]:
+        """Return those of each stage's last pass."""
+        return {
+            "findings": [one for end in _ends(self._library.run(run)) for one in self._findings(run, end)]
         }
 
     def history(self, run: str, stage: str) -> dict[str, Any]:
@@ -81,17 +103,31 @@ class RunViews(Source):
     def verdict(self, run: str) -> dict[str, Any]:
         """Return the gates' verdicts, each with the place of its evidence."""
         found = load_verdict(own := self._library.run(run))
-        return found | {"gates": [gate | {"place": _place(own, gate)} for gate in found["gates"]]}
+        return found | {
+            "gates": [gate | {"place": _place(own, gate)} for gate in found["gates"]],
+            "word": _in_a_word(own),
+        }
+
+
+def _ends(run: Run) -> list[StoredPass]:
+    return list({one.stage: one for one in run.passes}.values())
 
 
 def _in_a_word(run: Run) -> str:
     try:
         verdict = load_verdict(run)
+        calls = [one for one in earlier_calls(run.folder, sys.maxsize) if one.run == run.passes[-1].run]
     except (ValueError, OSError):  # it must not cost the other runs their line
         return "Unreadable"
     if not all(gate["passed"] for gate in verdict["gates"]):
         return "Failed"
-    return "Passed" if verdict["passed"] else "No gates" if verdict.get("finished") else "Not ended"
+    if verdict["passed"]:
+        return "Passed"
+    if calls and calls[0].status == "failed":
+        return "Crashed"
+    if not verdict.get("finished"):
+        return "Not ended"
+    return "Not kept" if any(one.gates for one in calls) else "No gates"
 
 
 def _place(run: Run, gate: dict[str, Any]) -> dict[str, Any] | None:

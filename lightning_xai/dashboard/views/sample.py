@@ -140,6 +140,7 @@ def _figures(own: pa.Table, callbacks: set[str]) -> dict[str, list[tuple[str, An
             or (value := column[0].as_py()) is None
             or value != value
             or "/by/" in name
+            or name.endswith("/reference")
         ):
             continue
         if name in ("confidence", "loss", "residual") or ("/" in name and name.split("/")[0] in callbacks):

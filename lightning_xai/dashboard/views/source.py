@@ -10,6 +10,8 @@ from lightning_xai.dashboard.library import Library
 from lightning_xai.records import ledger
 from lightning_xai.records.columns import positions_in
 from lightning_xai.records.comparing import Comparison
+from lightning_xai.records.names import distinct_names
+from lightning_xai.records.report import ALARM
 from lightning_xai.records.results.tasks import RESULTS
 from lightning_xai.records.run import StoredPass
 
@@ -42,6 +44,41 @@ class Source:
         for one in self._stage(run, stored):
             found |= {name: one for name in one.callbacks if one.number <= stored.number or name not in found}
         return found
+
+    def _findings(self, run: str, stored: StoredPass) -> list[dict[str, Any]]:
+        """Return the findings of each callback's nearest pass, with the place of their evidence."""
+        return [
+            {
+                "sentence": sentence,
+                "alarm": f"/{ALARM}" in name,
+                "callback": callback,
+                "kind": one.callbacks[callback],
+            }
+            | {
+                "stage": one.stage,
+                "number": one.number,
+                "epoch": one.epoch,
+                "explains": explains(one, callback),
+            }
+            | self._detail(one, callback, name.rpartition("/")[2], sentence)
+            for callback, one in self._nearest(run, stored).items()
+            for name, sentence in one.findings.items()
+            if name.startswith(f"{callback}/")
+        ]
+
+    def _detail(self, stored: StoredPass, callback: str, name: str, sentence: str) -> dict[str, str]:
+        """Return the cell, the sheet or the slice that a finding is about."""
+        word, _, place = name.partition("_")
+        if word == "confusion" and place.isdecimal():
+            names = distinct_names(stored.class_names)
+            for line in self._table(stored, f"{callback}/{stored.stage}/confusions").to_pylist():
+                if sentence.removeprefix("Class " * line["true"].isdecimal()).startswith(
+                    f"{line['true']} is taken for {line['predicted']} in "
+                ):
+                    return {"confusion": f"{names.index(line['true'])},{names.index(line['predicted'])}"}
+        if word == "slice" and place.isdecimal():
+            return {"sheet": f"slices_{int(place) + 1}"}
+        return {"slice": "worst"} if stored.callbacks[callback] == "SliceMetrics" else {"sheet": name}
 
     def _previews_of(self, stored: StoredPass, keys: list[str]) -> list[dict[str, Any]]:
         """Return each sample's preview, which is empty if it has none."""
