@@ -18,7 +18,7 @@ def progress(trainer: Trainer, description: str, total: int) -> Iterator[Callabl
         try:
             yield lambda count: rich.update(task, advance=count, refresh=True)
         finally:
-            rich.remove_task(task)
+            rich.update(task, visible=False)  # Lightning before 2.6 finds its own tasks by their place
         return
     with Tqdm(
         desc=description,
