@@ -35,7 +35,6 @@ GROUPS = {
     "copies": "audit",
     "finder": "records",
     "fixed_cost": "records",
-    "defaults": "records",
     "growth": "records",
     "memory": "memory",
     "overhead_of_tasks": "tasks",

@@ -4,7 +4,6 @@ import json
 import tempfile
 import time
 import tracemalloc
-from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
 
@@ -247,19 +246,3 @@ class Trained(Plain):
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.01)
-
-
-def defaults(data):
-    net, _, inputs, labels = workload(data, "small CNN", 2000)
-    rows = TensorDataset(inputs.cpu(), labels.cpu())
-    training = DataLoader(Subset(rows, [n % 2000 for n in range(10_000)]), 64, shuffle=True)
-    with tempfile.TemporaryDirectory() as folder, redirect_stdout(None):
-        trainer = validator(folder, *xai.default_callbacks())
-        trainer.fit_loop.max_epochs = 10
-        whole = timed(lambda: trainer.fit(Trained(net.train()), training, DataLoader(rows, 256))).seconds
-        passes = xai.load_run(trainer.log_dir).passes
-    own = sum(value for one in passes for name, value in one.scalars.items() if name.endswith("/seconds"))
-    print(
-        f"\ndefault_callbacks() logged {own:.1f} s of a {whole:.0f} s run "
-        "(small CNN, 10 epochs, 10,000 training and 2,000 validation images)."
-    )
