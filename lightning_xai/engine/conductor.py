@@ -10,6 +10,7 @@ from typing import Any
 import pyarrow as pa
 from lightning.pytorch import LightningModule, Trainer
 
+from lightning_xai.engine.datasets import found_space
 from lightning_xai.engine.faults import Fault, FaultPolicy, sparing_training
 from lightning_xai.engine.observer import BaseObserver, observers_of
 from lightning_xai.engine.passes import Pass
@@ -26,6 +27,7 @@ from lightning_xai.engine.step import Step
 from lightning_xai.engine.steps import StepReader
 from lightning_xai.engine.subsets import spread
 from lightning_xai.model.isolation import private_randomness
+from lightning_xai.model.pixels import PixelSpace
 from lightning_xai.records.ledger import measured_by, with_columns, without_labels
 from lightning_xai.records.previews import PREVIEWS
 from lightning_xai.records.report import Report
@@ -61,6 +63,7 @@ class Conductor:
         self._recordings: list[Recording] = []
         self._faults: dict[str, Fault] = {}  # of the last pass, by `<callback>/<stage>`
         self._loaders: dict[str, tuple[Any, str]] = {}  # each stage's last loader, and our name for it
+        self._spaces: dict[str, PixelSpace] = {}
         self._listening = ExitStack()
         self._relocated = False
 
@@ -191,9 +194,21 @@ class Conductor:
             for recording in recordings:
                 self._record(recording, step, model)
 
+    def _set_space(self, recording: Recording, step: Step) -> None:
+        """Take the normalisation from the dataset, on a stage's first batch of images."""
+        current, given = recording.current, self._settings.space
+        if step.reading.has_pictures and current.stage not in self._spaces:
+            self._spaces[current.stage] = space = found_space(current.loader, step.reading.inputs, given)
+            if space != given:
+                mean, std = (", ".join(f"{value:.4g}" for value in part) for part in (space.mean, space.std))
+                self._policy.tell(f"Using normalize=([{mean}], [{std}]), from the dataset's transform.")
+        if (space := self._spaces.get(current.stage, given)) != current.space:
+            recording.current = replace(current, settings=replace(current.settings, space=space))
+
     def _record(self, recording: Recording, step: Step, model: TaskModel | None) -> None:
         batches: list[Batch] = []
         with self._recorders_turn([recording]):
+            self._set_space(recording, step)
             batches, current = recording.record(step, model, self._steps.courier), recording.current
             for batch in batches:
                 if any(observer.uses_probes for observer in self.due):

@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 from torch import Tensor
 
+from lightning_xai.engine.datasets import found_names
 from lightning_xai.engine.faults import Fault, Turns
 from lightning_xai.engine.identity import Order, number_twins
-from lightning_xai.engine.naming import found_names
 from lightning_xai.engine.observer import BaseObserver, observers_of
 from lightning_xai.engine.passes import Pass
 from lightning_xai.engine.ranks import collect, on_first_rank

@@ -2,9 +2,15 @@
 
 import numpy as np
 import pytest
+import timm
 import torch
 from kit import Module, column, evaluate, every_observer, figures, images, network, trainer
 from torch import nn
+from torch.utils.data import DataLoader, Subset, default_collate
+from torchvision import transforms
+from torchvision.datasets import FakeData
+from torchvision.models import ResNet18_Weights
+from torchvision.transforms import v2
 
 import lightning_xai as xai
 from lightning_xai import functional as F
@@ -82,3 +88,41 @@ def test_sizes_that_vary_by_batch():
     expected = sum(F.saliency(module, *batch).values.sum() for batch in batches)
     assert sorted(arrays["shapes"].tolist()) == [[8, 8]] * 3 + [[12, 9]] * 3
     assert arrays["maps"].sum() == pytest.approx(float(expected), rel=1e-4)
+
+
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+TRANSFORMS = {
+    "plain": transforms.Compose([transforms.ToTensor(), transforms.Normalize(MEAN, STD)]),
+    "v2": v2.Compose(
+        [v2.ToImage(), v2.ToDtype(torch.float32, True), v2.Normalize(MEAN, STD), v2.ToPureTensor()]
+    ),
+    "timm": timm.data.create_transform(8),
+    "weights": ResNet18_Weights.DEFAULT.transforms(crop_size=8, resize_size=8),
+}
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_normalize_is_read_from_the_transform(name):
+    data = DataLoader(Subset(FakeData(30, (3, 8, 8), 3, TRANSFORMS[name]), range(24)), 8)
+    found, expected = (
+        evaluate(network(), data, xai.Recorder(normalize=given), xai.FGSM([0.01], examples=1)).arrays
+        for given in (None, (MEAN, STD))
+    )
+    assert found["fgsm/val/adversarial/0"] == pytest.approx(expected["fgsm/val/adversarial/0"], abs=1e-5)
+
+
+@pytest.mark.parametrize("where", ["transform", "collate"])
+def test_normalize_is_not_guessed_where_more_is_done_to_the_pixels(where):
+    def halved(pixels):
+        return pixels / 2
+
+    def doubled(samples):
+        pixels, labels = default_collate(samples)
+        return 2 * pixels, labels
+
+    transform = transforms.Compose([TRANSFORMS["plain"], *[halved] * (where == "transform")])
+    data = DataLoader(
+        FakeData(8, (3, 8, 8), 3, transform), 8, collate_fn=doubled if where == "collate" else None
+    )
+    with pytest.raises(ValueError, match="normalize="):
+        evaluate(network(), data, xai.FGSM())

@@ -18,7 +18,7 @@ from lightning_xai.callbacks.discovery.audit.knowledge import Knowledge
 from lightning_xai.callbacks.discovery.audit.pictures import Album, illustrate
 from lightning_xai.callbacks.galleries import GALLERY_SIZE
 from lightning_xai.callbacks.recorder import recorder_of
-from lightning_xai.engine.naming import found_names
+from lightning_xai.engine.datasets import found_names
 from lightning_xai.engine.passes import Pass
 from lightning_xai.engine.ranks import collect, on_first_rank
 from lightning_xai.engine.samples import Batch
