@@ -238,11 +238,3 @@ def finder(data):
     print(
         f"\nSlice search, 1,000,000 rows: {large.seconds:.1f} s, overlap {_overlap(large.result, planted)}."
     )
-
-
-class Trained(Plain):
-    def training_step(self, batch):
-        return torch.nn.functional.cross_entropy(self.net(batch[0]), batch[1])
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), 0.01)

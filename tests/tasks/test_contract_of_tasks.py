@@ -179,4 +179,4 @@ def test_the_tab_can_show_all_of_a_run(task):
         return answer
 
     ask_all({".": xai.load_run(own.log_dir)}, ask)
-    assert errors == {"confusions"}
+    assert not errors

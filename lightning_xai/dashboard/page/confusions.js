@@ -5,7 +5,7 @@ import { canAsk } from "./report.js";
 import { useView } from "./server.js";
 import { go, store } from "./store.js";
 import { whole } from "./text.js";
-import { Answer, linkTo, Panel } from "./widgets.js";
+import { Answer, Empty, linkTo, Panel } from "./widgets.js";
 
 function Matrix({ matrix, questionOf, chosen }) {
   const { classes, names, counts, sizes } = matrix;
@@ -45,6 +45,10 @@ export function Confusions({ at }) {
   const matrix = useView(["confusions", ...here]);
   const questionOf = (key) => ["confused", ...here, ...key.split(",").map(Number)];
   const cell = matrix?.counts && chosenCell(matrix);
+  if (matrix && !matrix.error && !matrix.counts)
+    return html`<${Panel} wide title="Confusions">
+    <${Empty}>The matrix is for a classifier's labelled samples. Tables has the errors of other tasks.<//>
+  <//>`;
   const some =
     matrix?.all > matrix?.classes?.length
       ? ` These ${matrix.classes.length} of ${whole(matrix.all)} classes have the most frequent confusions.`

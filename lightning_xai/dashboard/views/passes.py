@@ -88,8 +88,8 @@ class PassViews(Source):
     def confusions(self, run: str, number: int) -> dict[str, Any]:
         """Return a classifier's confusion matrix: of many classes, those in the most frequent confusions."""
         rows = self._ledger(stored := self._library.stored(run, number))
-        if stored.task != ledger.CLASSIFICATION:
-            raise ValueError("The confusion matrix is for classifiers. Tables has this task's errors.")
+        if stored.task != ledger.CLASSIFICATION or not ledger.has_labels(rows):
+            return {}
         wrong = ~ledger.correct(rows)
         both = np.stack([ledger.values(rows, name) for name in ("label", "prediction")]).astype(np.int64)
         known, codes = np.unique(both, return_inverse=True)

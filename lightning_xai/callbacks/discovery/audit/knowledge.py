@@ -12,7 +12,7 @@ from lightning_xai.records.columns import positions_in
 from lightning_xai.records.sightings import Copies, MeanSignatures, OtherSamples, Sightings, tallied
 from lightning_xai.stats.wrong_labels import WrongLabels, wrong_labels
 
-_LEAST_REFOUND = 0.9
+_LEAST_REFOUND, _LEAST_COVERED = 0.9, 0.95
 CHANGING = (
     "the same samples come with other labels each time, as when a collate function reorders them, or the "
     "labels are drawn at random. If the batch has a name for each sample, pass Recorder(ids=...)."
@@ -30,7 +30,8 @@ class Knowledge:
         refusal: Why it is of no use, if it is not.
     """
 
-    def __init__(self, sightings: Sightings | None = None) -> None:
+    def __init__(self, sightings: Sightings | None = None, refound: float | None = None) -> None:
+        self._refound = refound  # before a resume
         self.sightings, self.signatures = sightings, MeanSignatures()
         self.of_rows, self.of_pictures, self.refusal, self._silence = False, False, "", ""
 
@@ -44,9 +45,16 @@ class Knowledge:
         )
 
     @property
+    def refound(self) -> float | None:
+        """How often a sample is recognised the second time, once that is known."""
+        return self._refound if self.signatures.refound is None else self.signatures.refound
+
+    @property
     def blind_spot(self) -> str:
         """Why copies may have been missed, or an empty text."""
-        if (refound := self.signatures.refound) is None:
+        if len(self.copies.ids) < _LEAST_COVERED * len(self.samples.ids):
+            return "Some training samples have not come again since the resume."
+        if (refound := self.refound) is None:
             return "A second epoch must show whether augmentation hides copies." * self.of_pictures
         return (
             f"Augmentation hides copies: only {refound:.0%} of the training samples are recognised the "

@@ -83,17 +83,23 @@ class TrainingAudit(Observer):
     _tapping: ExitStack
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | self._fresh() | {"_known": Knowledge(self._known.sightings)}
+        return (
+            super().__getstate__()
+            | self._fresh()
+            | {"_known": Knowledge(self._known.sightings, self._known.refound)}
+        )
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | (
-            {} if self._known.sightings is None else {"sightings": self._known.content}
+            {}
+            if self._known.sightings is None
+            else {"sightings": self._known.content, "refound": self._known.refound}
         )
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
         if content := self.state.pop("sightings", None):
-            self._known = Knowledge(Sightings.from_bytes(content))
+            self._known = Knowledge(Sightings.from_bytes(content), self.state.pop("refound"))
 
     def scalar_names(self, trainer: Trainer) -> list[str]:
         return [
