@@ -90,7 +90,9 @@ def _read(source: Any, key: str) -> dict[str, pa.Array]:
     if isinstance(source, str | os.PathLike):
         with fsspec.open(os.fspath(source), compression="infer") as file:
             source = (
-                pq.read_table(file) if os.fspath(source).endswith(".parquet") else read_csv(file.read(), key)
+                pq.ParquetFile(file).read(use_threads=False)
+                if os.fspath(source).endswith(".parquet")
+                else read_csv(file.read(), key)
             )
     if key in getattr(getattr(source, "index", None), "names", ()) and key not in source:
         source = source.reset_index()

@@ -129,7 +129,14 @@ def test_mixed_precision_gives_nearly_the_maps_of_full_precision(device, precisi
     ("callbacks", "most"),
     [
         (lambda: [xai.Recorder(ids="name", groups="video")], 1),
-        (xai.default_callbacks, 1),
+        (
+            lambda: (
+                [one for one in xai.default_callbacks() if not isinstance(one, xai.Saliency)]
+                + [xai.Saliency()]
+            ),
+            1,
+        ),
+        (xai.default_callbacks, 6),  # while it explains errors
         (lambda: [xai.FGSM()], 4),
         (lambda: [xai.PGD([0.001])], 15),
     ],

@@ -20,6 +20,7 @@ def test_on_the_simulator(device):
         f"{TESTS}/tasks/test_contract_of_tasks.py::test_training_is_bit_identical_and_each_name_was_promised",
     )
     options = "-q", "--tb=short", "-p", "no:cacheprovider", f"--device={device}"
+    options += "-k", "not (name_and_schedule or pickles or list_order or subclass)"  # no device changes these
     done = subprocess.run([sys.executable, "-m", "pytest", *options, *suites], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-5000:]
 

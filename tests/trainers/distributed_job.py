@@ -143,3 +143,5 @@ def main(scenario, strategy, devices, nodes):
 
 if __name__ == "__main__":
     main(*sys.argv[1:3], *map(int, sys.argv[3:]))
+    if torch.distributed.is_initialized():  # Gloo's threads can abort an interpreter that exits under them
+        torch.distributed.destroy_process_group()

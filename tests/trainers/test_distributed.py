@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -71,6 +72,9 @@ def test_numbers_probes_and_maps_equal_those_of_one_process(alone, strategy, dev
     shared = validations(f"logs/{devices}x{nodes}")
     assert [one.stage for one in shared] == [one.stage for one in alone]
     assert any("saliency/val_odd/drift" in one.scalars for one in shared)
+    if strategy == "ddp_spawn":  # the training's signatures have ended with its processes
+        scalars = {name: value for name, value in alone[-1].scalars.items() if "training_audit/" not in name}
+        alone = [*alone[:-1], replace(alone[-1], scalars=scalars)]
     assert_same(shared, alone, ["id", "label", "prediction"])
 
 
