@@ -52,7 +52,7 @@ class XAICallback(Callback):
         between = trainer.check_val_every_n_epoch or 1
         if 0 < (trainer.max_epochs or 0) <= trainer.current_epoch + between or trainer.should_stop:
             return True
-        batches = trainer.val_check_batch or trainer.num_training_batches
+        batches = getattr(trainer, "val_check_batch", None) or trainer.num_training_batches
         steps = batches * between / trainer.accumulate_grad_batches
         return 0 < trainer.max_steps < trainer.global_step + steps
 
