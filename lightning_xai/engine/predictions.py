@@ -121,7 +121,7 @@ class PredictionFinder:
         labels = head.labels and ((decision and decision.labels) or head.labels)
         signed = decision is not None and decision.signed
         return StepPredictions(
-            head.scores.matrix, Classification(outputs, rule), classes, labels, head, signed
+            head.scores.matrix, Classification(outputs, rule, checked=True), classes, labels, head, signed
         )
 
     def _watched(self, head: Head, trace: Trace) -> Outputs:

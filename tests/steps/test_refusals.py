@@ -149,3 +149,12 @@ def test_scores_that_are_no_probabilities_are_never_read_as_such():
         evaluate(network(), loader(), xai.Recorder(outputs="probabilities"))
     with pytest.raises(ValueError, match="outside"):
         xai.functional.occlusion(network(), images()[0], outputs="probabilities")
+
+
+def test_votes_that_exceed_one_are_explained():
+    class Voting(Module):
+        def validation_step(self, batch):
+            votes = self(batch[0]).exp() + 1
+            self.log("accuracy", (votes.argmax(1) == batch[1]).float().mean())
+
+    assert evaluate(Voting(), loader(), xai.Saliency()).scalars["saliency/val/empty_rate"] == 0

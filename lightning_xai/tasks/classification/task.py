@@ -53,11 +53,13 @@ class Classification(Task):
     Attributes:
         outputs: What the model's scores are. If that is None, its first call shows it.
         rule: How scores become a class.
+        checked: Whether a step has borne `outputs` out. Its probabilities may be votes, which exceed 1.
     """
 
     name, graded = "classification", False
     outputs: Outputs | None = None
     rule: Rule = field(default_factory=Rule)
+    checked: bool = False
 
     def read(self, model: Predictor, inputs: Any) -> Tensor:
         outputs, each = self.outputs or model.memo.get("outputs"), self.rule.each
@@ -71,7 +73,9 @@ class Classification(Task):
             in_torch = is_tensor and (model.module is not None or isinstance(inputs, Tensor))
             outputs = model.memo["outputs"] = watch.outputs(scores.detach(), each, in_torch)
         if outputs == "probabilities" and "declared" not in model.memo:
-            model.memo["declared"] = as_declared(scores.detach(), "probabilities")
+            model.memo["declared"] = (
+                outputs if self.checked else as_declared(scores.detach(), "probabilities")
+            )
         if watch is not None and outputs == "probabilities" == model.memo["declared"]:
             exact = watch.logits_behind(scores, each)  # a probability near 1 has lost the digits of its logit
             scores = logits_from_probabilities(scores, each) if exact is None else exact
