@@ -7,20 +7,17 @@ import numpy as np
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from lightning_xai.callbacks.explainers.base import Explainer
 from lightning_xai.callbacks.explainers.history import mean_of_defined
+from lightning_xai.callbacks.explainers.sampling import SamplingExplainer, noise
 from lightning_xai.callbacks.probing import Context
-from lightning_xai.engine.passes import Pass
 from lightning_xai.functional.explanation import Explanation, Target
 from lightning_xai.functional.perturbation.lime import check_options, lime
 from lightning_xai.maskers.base import Masker
 from lightning_xai.records.report import Report
 from lightning_xai.tasks.base import TaskModel
 
-_REHEARSED_SAMPLES = 16
 
-
-class LIME(Explainer):
+class LIME(SamplingExplainer):
     """Follows the weights of a linear model around each probe, with the same neighbours in every epoch.
 
     Args:
@@ -35,7 +32,7 @@ class LIME(Explainer):
     """
 
     kind, default_name = "LIME", "lime"
-    signed = True
+    rehearsed_samples = 16
 
     def __init__(
         self,
@@ -59,12 +56,6 @@ class LIME(Explainer):
             "batch_size": batch_size,
         }
 
-    def uses_masker(self, current: Pass) -> bool:
-        return True
-
-    def title(self) -> str:
-        return "LIME"
-
     def scalar_names(self, trainer: Trainer) -> list[str]:
         return [*super().scalar_names(trainer), "fit", "noise"]
 
@@ -81,12 +72,10 @@ class LIME(Explainer):
             inputs,
             context.masker,
             target,
-            num_samples=_REHEARSED_SAMPLES if context.rehearsal else self.num_samples,
-            class_names=context.class_names,
-            seed=context.seed if self.seed is None else self.seed,
+            **self.sampling(context),
             **self.options,
         )
-        return result, {"fit": result.fit, "noise": result.errors.norm(dim=1) / result.weights.norm(dim=1)}
+        return result, {"fit": result.fit, "noise": noise(result.errors, result.weights)}
 
     def summarise(self, figures: Mapping[str, np.ndarray], regions: Sequence[str]) -> Report:
         return Report({name: mean_of_defined(figures[name]) for name in ("fit", "noise")})

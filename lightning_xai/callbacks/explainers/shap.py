@@ -12,8 +12,8 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from lightning_xai.callbacks.explainers.base import Explainer
 from lightning_xai.callbacks.explainers.history import Frame, mean_of_defined
+from lightning_xai.callbacks.explainers.sampling import SamplingExplainer, noise
 from lightning_xai.callbacks.probing import Context
 from lightning_xai.engine.passes import Pass
 from lightning_xai.functional.explanation import Explanation, Target
@@ -27,10 +27,10 @@ from lightning_xai.records.run import evenly_spaced
 from lightning_xai.render.swarms import FeatureValues
 from lightning_xai.tasks.base import TaskModel
 
-_REHEARSED_SAMPLES, _MOST_LINES, _MOST_EPOCHS = 2, 6, 20
+_MOST_LINES, _MOST_EPOCHS = 6, 20
 
 
-class SHAP(Explainer):
+class SHAP(SamplingExplainer):
     """Follows each probe's Shapley values, and for rows each feature's mean absolute value.
 
     Args:
@@ -42,7 +42,7 @@ class SHAP(Explainer):
     """
 
     kind, default_name = "SHAP", "shap"
-    signed = True
+    rehearsed_samples = 2
 
     def __init__(
         self,
@@ -56,12 +56,6 @@ class SHAP(Explainer):
         super().__init__(**shared)
         check_queries("num_samples", num_samples, 2)
         self.masker, self.num_samples, self.seed, self.batch_size = masker, num_samples, seed, batch_size
-
-    def uses_masker(self, current: Pass) -> bool:
-        return True
-
-    def title(self) -> str:
-        return "SHAP"
 
     def scalar_names(self, trainer: Trainer) -> list[str]:
         return [*super().scalar_names(trainer), "noise", "importance/{}"]
@@ -79,12 +73,10 @@ class SHAP(Explainer):
             inputs,
             context.masker,
             target,
-            num_samples=_REHEARSED_SAMPLES if context.rehearsal else self.num_samples,
-            class_names=context.class_names,
-            seed=context.seed if self.seed is None else self.seed,
             batch_size=self.batch_size,
+            **self.sampling(context),
         )
-        figures = {"noise": result.errors.norm(dim=1) / result.weights.norm(dim=1), "base": result.base}
+        figures = {"noise": noise(result.errors, result.weights), "base": result.base}
         if isinstance(result.parts[0], RowParts):
             levels = torch.from_numpy(np.stack([parts.levels for parts in result.parts])).float()
             for index, name in enumerate(result.parts[0].features):
