@@ -122,9 +122,8 @@ class HookHost(BaseObserver):
         self._running.publisher.publish()
 
     def on_predict_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        stamp = (
-            self._running.stamp
-        )  # a prediction has no Journal, and joins the run that has seen its weights
+        # A prediction has no Journal, and joins the run that has seen its weights.
+        stamp = self._running.stamp
         stamp.weights = "" if is_sharded(trainer) else weights_fingerprint(pl_module)
         stamp.run = on_first_rank(trainer, lambda: run_of_weights(stamp.folder, stamp.weights) or stamp.run)
         self._running.start("predict", trainer.predict_dataloaders)

@@ -247,7 +247,12 @@ def strata(labels: np.ndarray) -> np.ndarray:
     return np.zeros(len(labels), np.int64) if labels.dtype.kind == "f" else labels
 
 
+def in_common(ledger: pa.Table, other: pa.Table) -> tuple[pa.Table, pa.Table]:
+    """Return the rows of the ids that two ledgers both have, in one order."""
+    places = positions_in(column(ledger, "id"), column(other, "id"))
+    return ledger.filter(places >= 0), other.take(places[places >= 0])
+
+
 def share_samples(ledger: pa.Table, other: pa.Table) -> bool:
     """Tell whether the ids that two ledgers have in common are of the same samples."""
-    places = positions_in(column(ledger, "id"), column(other, "id"))
-    return not len(unproven_rows(ledger.filter(places >= 0), other.take(places[places >= 0])))
+    return not len(unproven_rows(*in_common(ledger, other)))

@@ -39,7 +39,6 @@ class MapViews(Source):
             "probes": list(probes.values()),
             "title": title or callback,
             "about": rest.partition(". ")[2],
-            "signed": callback in stored.signed,
             "epoch": stored.epoch,
         }
 
@@ -48,8 +47,7 @@ class MapViews(Source):
         rows, others = (
             self._ledger(self._library.stored(*one)) for one in ((run, number), (other_run, other_number))
         )
-        places = positions_in(ledger.column(rows, "id"), ledger.column(others, "id"))
-        rows, others = rows.filter(places >= 0), others.take(places[places >= 0])
+        rows, others = ledger.in_common(rows, others)
         if not len(rows) or len(ledger.unproven_rows(rows, others)):
             raise ValueError(
                 f"{other_run} has other samples in that pass, so its maps cannot stand beside these."
