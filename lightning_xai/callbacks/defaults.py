@@ -16,7 +16,7 @@ from lightning_xai.callbacks.performance.precision_recall import PrecisionRecall
 from lightning_xai.callbacks.performance.slice_metrics import SliceMetrics
 from lightning_xai.callbacks.recorder import Recorder
 from lightning_xai.engine.bundle import Bundle
-from lightning_xai.engine.compat import is_tuning
+from lightning_xai.engine.compat import PortableCallback, is_tuning
 from lightning_xai.engine.faults import sparing_training
 from lightning_xai.engine.journal import journal_of
 from lightning_xai.engine.witness import STALE
@@ -27,7 +27,7 @@ from lightning_xai.records.names import printable, say
 _SPARSE = 5
 
 
-class Findings(Callback):
+class Findings(PortableCallback):
     """When a fit, a validation or a test ends, prints the other callbacks' alarms, and which did not run."""
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lightning_xai.engine.compat import callbacks_of, replace_callbacks
+from lightning_xai.engine.compat import PortableCallback, callbacks_of, replace_callbacks
 
 
-class Bundle(Callback):
+class Bundle(PortableCallback):
     """Gives its place in the Trainer's list to its members, as the first call is set up."""
 
     def __init__(self, members: list[Callback]) -> None:

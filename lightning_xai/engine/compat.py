@@ -3,12 +3,22 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import Callback, Trainer
+from lightning_utilities.core.imports import RequirementCache
 from torch import nn
 
 from lightning_xai.model.isolation import Overrides
+
+# Before 2.6, a Trainer of `pytorch_lightning` refuses a callback that does not extend that package's class.
+if TYPE_CHECKING or not RequirementCache("pytorch-lightning>=2.4,<2.6"):
+    PortableCallback = Callback
+else:
+    import pytorch_lightning
+
+    class PortableCallback(Callback, pytorch_lightning.Callback):
+        """A callback for the Trainers of both of Lightning's packages."""
 
 
 def callbacks_of(trainer: Trainer) -> list[Callback]:

@@ -7,10 +7,10 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, TypeVar
 
 import pyarrow as pa
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 
 from lightning_xai.engine.bundle import unbundle
-from lightning_xai.engine.compat import callbacks_of
+from lightning_xai.engine.compat import PortableCallback, callbacks_of
 from lightning_xai.engine.passes import Pass
 from lightning_xai.engine.samples import Batch
 from lightning_xai.records.files import FORMAT_VERSION, DamagedFile
@@ -25,7 +25,7 @@ class OtherTask(ValueError):
     """A callback has no meaning for the task at hand."""
 
 
-class XAICallback(Callback):
+class XAICallback(PortableCallback):
     """A callback with a name, a schedule, and plain state that goes into checkpoints.
 
     Args:

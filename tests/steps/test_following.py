@@ -2,7 +2,6 @@
 
 import gc
 import random
-import weakref
 
 import pytest
 import torch
@@ -10,6 +9,7 @@ import torch.nn.functional as F
 from kit import column
 from styles import JUDGES, PREDICTIONS, PRIOR, SCORES, Stepping, comparing, halved, predictions, validate
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import lightning_xai as xai
 
@@ -190,13 +190,13 @@ def test_no_activation_outlives_its_use_and_no_batch_its_step():
     seen = []
 
     def step(m, x, y):
-        assert not any(one() is not None for one in seen)
+        assert all(one.expired() for one in seen)
         large = x[:, :, None] * x[:, None]
-        hidden = weakref.ref(large.untyped_storage())
+        hidden = StorageWeakRef(large.untyped_storage())
         logits = m.a(large.sum(1))
         del large
-        assert hidden() is None
-        seen.append(weakref.ref(logits.untyped_storage()))
+        assert hidden.expired()
+        seen.append(StorageWeakRef(logits.untyped_storage()))
         F.cross_entropy(logits, y)
 
     gc.disable()

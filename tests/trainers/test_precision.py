@@ -1,5 +1,6 @@
 """Other precisions and compiled models."""
 
+import lightning as L
 import numpy as np
 import pytest
 import torch
@@ -46,6 +47,8 @@ def test_a_compiled_model_gives_the_same_and_is_not_compiled_again(whole):
             "conv" in graph.code for graph in counter.graphs
         )
 
+    if whole and L.__version__.startswith("2.4") and torch.__version__.startswith("2.6"):
+        pytest.skip("these two cannot compile `self.log`, also without our callbacks")
     (compiled, count), eager = train(*one_per_family()), fit(*one_per_family(), max_epochs=3)
     expected = figures(passes(eager)[-1].scalars)
     assert figures(passes(compiled)[-1].scalars) == pytest.approx(expected, abs=1e-3, nan_ok=True)

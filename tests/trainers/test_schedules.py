@@ -96,6 +96,7 @@ def test_thousands_of_slices_reach_monitors_and_tensorboard():
     ]
 
 
+@pytest.mark.skipif(not hasattr(L.pytorch.callbacks, "WeightAveraging"), reason="needs Lightning 2.6")
 @pytest.mark.parametrize("order", [1, -1])
 def test_the_averaged_weights_that_were_validated_are_explained(order):
     averaging, module = L.pytorch.callbacks.WeightAveraging(), Module()
