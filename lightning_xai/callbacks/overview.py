@@ -48,5 +48,5 @@ def report(
             rows.append([Thumbnail(sample.marks.labels(base), identity_lines(current, sample)), *strip])
         headings = ["label", *(f"epoch {epoch}" for epoch, _ in frames)]
         found.figures["filmstrip"] = Sheet("Errors over the epochs", KEYS[current.task], rows, headings)
-    found.evidence |= found.figures  # type: ignore[arg-type]
+    found.keep_figures()
     return found

@@ -30,7 +30,7 @@ from lightning_xai.records.names import check_choice, check_count
 from lightning_xai.records.report import Report
 from lightning_xai.records.results.base import Results
 from lightning_xai.records.results.tasks import RESULTS
-from lightning_xai.records.run import StoredPass, evenly_spaced
+from lightning_xai.records.run import StoredPass
 from lightning_xai.tasks.base import TaskName
 from lightning_xai.tasks.classification.scores import Outputs
 from lightning_xai.tasks.wrapping import TASKS
@@ -227,7 +227,7 @@ class Recorder(HookHost):
         def read(stored: StoredPass) -> Mapping[str, Any]:
             return stored.arrays(f"{self.name}/{current.stage}/") if current.has_samples_of(stored) else {}
 
-        entries = evenly_spaced([*self.history(current), None], _MOST_FRAMES)[:-1]
+        entries = self.spaced_history(current, _MOST_FRAMES)
         return [(one["epoch"], arrays) for one in entries if (arrays := self.recall(one, read, needed=False))]
 
     def remember(self, stored: StoredPass) -> None:

@@ -46,5 +46,5 @@ def report(name: str, current: Pass) -> Report:
         "The lowest confidence first.",
     )
     found.include(shown)
-    found.evidence |= shown.figures  # type: ignore[arg-type]
+    found.keep_figures()
     return found

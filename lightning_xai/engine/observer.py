@@ -16,7 +16,7 @@ from lightning_xai.engine.samples import Batch
 from lightning_xai.records.files import FORMAT_VERSION, DamagedFile
 from lightning_xai.records.names import check_count, escape
 from lightning_xai.records.report import Report
-from lightning_xai.records.run import StoredPass, load_pass
+from lightning_xai.records.run import StoredPass, evenly_spaced, load_pass
 
 T = TypeVar("T")
 
@@ -178,6 +178,10 @@ class BaseObserver(XAICallback):
     def history(self, current: Pass) -> list[dict[str, Any]]:
         """Return the `location` and `epoch` of its earlier passes of this stage, oldest first."""
         return [] if current.rehearsal else self.passes(current.stage)
+
+    def spaced_history(self, current: Pass, most: int) -> list[dict[str, Any]]:
+        """Return evenly spaced entries of `history`, which with the present pass are at most `most`."""
+        return evenly_spaced([*self.history(current), None], most)[:-1]
 
     def passes(self, stage: str) -> list[dict[str, Any]]:
         """Return the passes of a stage that it remembers."""

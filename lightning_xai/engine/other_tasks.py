@@ -21,7 +21,8 @@ from lightning_xai.model.capture.replay import Route
 from lightning_xai.model.devices import Courier
 from lightning_xai.model.forward import call_forward
 from lightning_xai.model.inputs import Layout, take
-from lightning_xai.tasks.base import IGNORED_LABEL, Task, TaskModel
+from lightning_xai.records.ledger import IGNORED_LABEL
+from lightning_xai.tasks.base import Task, TaskModel
 from lightning_xai.tasks.classification.rules import logit
 from lightning_xai.tasks.detection import following as detection
 from lightning_xai.tasks.detection.boxes import SCORE

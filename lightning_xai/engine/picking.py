@@ -12,7 +12,7 @@ from lightning_xai.engine.reading import BatchReader, Columns
 from lightning_xai.model.capture.graph import Trace, Value
 from lightning_xai.model.capture.rows import batch_rows
 from lightning_xai.records.columns import check_length, to_numpy
-from lightning_xai.tasks.base import IGNORED_LABEL
+from lightning_xai.records.ledger import IGNORED_LABEL
 
 
 @dataclass(frozen=True)

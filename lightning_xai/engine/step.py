@@ -7,7 +7,8 @@ import numpy as np
 from torch import Tensor
 
 from lightning_xai.engine.reading import Reading
-from lightning_xai.tasks.base import IGNORED_LABEL, Predictions, Task, TaskModel
+from lightning_xai.records.ledger import IGNORED_LABEL
+from lightning_xai.tasks.base import Predictions, Task, TaskModel
 from lightning_xai.tasks.classification.task import Classification
 from lightning_xai.tasks.segmentation.task import ManyLabels
 

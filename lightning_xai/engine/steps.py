@@ -33,8 +33,7 @@ from lightning_xai.model.capture.graph import Trace
 from lightning_xai.model.capture.tracer import Tracer
 from lightning_xai.model.devices import Courier
 from lightning_xai.model.inputs import Layout
-from lightning_xai.records.ledger import CLASSIFICATION
-from lightning_xai.tasks.base import IGNORED_LABEL
+from lightning_xai.records.ledger import CLASSIFICATION, IGNORED_LABEL
 from lightning_xai.tasks.classification.following import (
     ignored_index,
     judged_rows,

@@ -12,7 +12,7 @@ from lightning_xai.model.gradients import differentiate
 from lightning_xai.model.isolation import hooked
 from lightning_xai.model.predictor import Predictor
 from lightning_xai.model.sites import Site, Survey, first_tensor
-from lightning_xai.records.names import suggest
+from lightning_xai.records.names import is_listed, suggest
 
 Layer = str | nn.Module
 _LIKELY_SITES = 2
@@ -44,7 +44,11 @@ def _resolve(layer: Layer, layers: Mapping[str, nn.Module]) -> str:
 
 def sites_key(inputs: Tensor, layer: Layer | Sequence[Layer] | None) -> Hashable:
     """Return the name of a model's sites in its `memo`."""
-    return "sites", inputs.shape[1:], tuple(layer) if isinstance(layer, list) else layer
+    return (
+        "sites",
+        inputs.shape[1:],
+        tuple(layer) if isinstance(layer, Sequence) and is_listed(layer) else layer,
+    )
 
 
 def find_sites(model: Predictor, inputs: Tensor, layer: Layer | Sequence[Layer] | None) -> list[Site]:

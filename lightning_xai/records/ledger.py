@@ -17,6 +17,7 @@ TASK, TOLERANCE = b"lightning_xai.task", b"lightning_xai.tolerance"
 CLASSIFICATION = "classification"
 TASK_COLUMNS = ("residual", "correct")  # of other tasks, which also have some of these groups of columns:
 _TASK_GROUPS = ("outputs", "map", "pixels", "borders", "regions", "confusions", "boxes", "objects", "counts")
+IGNORED_LABEL = -100  # as in torch's losses
 NO_PREDICTION = -1  # of a sample whose outputs are NaN
 NOTHING = -2  # the label or the prediction of a sample that has no class at all, such as an empty image
 _BATCHES_PER_CHUNK, _BATCHES_PER_MOVE = 4, 1024  # small arrays that linger would split up the heap

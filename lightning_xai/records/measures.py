@@ -18,7 +18,7 @@ TESTABLE = (
     *(metric.name for kind in RESULTS.values() for metric in kind.metrics),
     *(f"worst_{kind.metrics[0].name}" for kind in RESULTS.values()),
 )
-_ATTACKS = ("FGSM", "PGD", "StrongAttack")
+ATTACKS = ("FGSM", "PGD", "StrongAttack")
 
 
 @dataclass(frozen=True)
@@ -59,10 +59,10 @@ def _all(
     kind, results, everyone = stored.callbacks.get(callback), results_of(rows), partial(np.arange, len(rows))
     pieces = [name.split("/") for name in rows.column_names if name.startswith(f"{callback}/")]
     changes = [one[1] for one in pieces if one[2:] in (["prediction"], ["correct"]) and one[1] != "by"]
-    for change in dict.fromkeys(changes) if kind in ("Interventions", *_ATTACKS) else ():
+    for change in dict.fromkeys(changes) if kind in ("Interventions", *ATTACKS) else ():
         results = results_of(rows, f"{callback}/{change}/")  # the largest epsilon comes last
         yield change, results, everyone, kind == "Interventions"
-    if kind in ("Recorder", *_ATTACKS):
+    if kind in ("Recorder", *ATTACKS):
         yield "", results, everyone, False
     for column in slice_columns(rows, callback):
         codes = np.asarray(column.indices)

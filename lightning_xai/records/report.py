@@ -189,6 +189,12 @@ class Report:
             if isinstance(figure, Sheet | Deck):
                 self.figures[name] = replace(figure, note=f"{figure.note} {sentence}")
 
+    def keep_figures(self) -> None:
+        """Make the figures evidence too, so that the dashboard shows them. It draws its own matrices."""
+        self.evidence |= {
+            name: one for name, one in self.figures.items() if not isinstance(one, Matrix | Deck)
+        }
+
     def include(self, other: "Report", prefix: str = "") -> None:
         """Add all of `other`, with `prefix` before each name."""
         for part, mine in vars(self).items():

@@ -40,6 +40,13 @@ def distinct(keys: np.ndarray, span: int) -> tuple[np.ndarray, np.ndarray]:
     return np.flatnonzero(present), (np.cumsum(present) - 1)[keys]
 
 
+def wilson(share: np.ndarray, pull: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the ends of Wilson's interval. `pull` is the squared quantile over the sample size."""
+    centre = (share + pull / 2) / (1 + pull)
+    radius = np.sqrt(pull * share * (1 - share) + pull**2 / 4) / (1 + pull)
+    return centre - radius, centre + radius
+
+
 def check_confidence(confidence: float) -> None:
     """Raise `ValueError` unless `confidence` is a probability."""
     if not 0 < confidence < 1:
@@ -91,11 +98,9 @@ class Units:
                     )
                 size = np.minimum(np.where((value > 0) & (value < 1), implied, units), total)
             quantile = stdtrit(np.maximum(units - 1, 1), tail) if self.grouped else ndtri(tail)
-            pull = quantile**2 / size
-            centre = (value + pull / 2) / (1 + pull)
-            radius = np.sqrt(pull * value * (1 - value) + pull**2 / 4) / (1 + pull)
+            low, high = wilson(value, quantile**2 / size)
         alone = (units <= 1) & (self.grouped or squares is not None) & ~np.isnan(value)
-        low, high = np.where(alone, 0, centre - radius), np.where(alone, 1, centre + radius)
+        low, high = np.where(alone, 0, low), np.where(alone, 1, high)
         return Estimate(value, np.clip(low, 0, value), np.clip(high, value, 1))
 
     def ratios(

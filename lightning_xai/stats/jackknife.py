@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 from scipy.special import stdtr, stdtrit
 
-from lightning_xai.stats.intervals import Estimate
+from lightning_xai.stats.intervals import Estimate, wilson
 
 # A share lies in [0, 1], an error is at least 0, and a fit is at most 1.
 Scale = Literal["share", "error", "fit", "signed"]
@@ -42,9 +42,7 @@ def interval(
         if scale == "share":
             inside = (value > 0) & (value < 1)
             pull = quantile**2 * np.where(inside, error**2 / (value * (1 - value)), 1 / folds)
-            centre = (value + pull / 2) / (1 + pull)
-            radius = np.sqrt(pull * value * (1 - value) + pull**2 / 4) / (1 + pull)
-            low, high = centre - radius, centre + radius
+            low, high = wilson(value, pull)
         elif scale == "signed":
             low, high = value - quantile * error, value + quantile * error
         else:

@@ -17,7 +17,6 @@ from lightning_xai.records.cells import html_table, in_notebook
 Score = Literal["logit", "probability"]
 TaskName = Literal["classification", "regression", "segmentation", "detection"]
 Fetch = Callable[..., list[Any]]  # brings tensors to the host in one move
-IGNORED_LABEL = -100
 
 
 @dataclass(frozen=True)

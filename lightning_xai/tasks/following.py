@@ -1,14 +1,12 @@
 """What following a step gives for the tasks other than classification, and what they share on the way."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from lightning_xai.model.capture.graph import Node, Trace, Value
-from lightning_xai.model.capture.layouts import arrangements, mask_of
 from lightning_xai.model.capture.path import Path
 from lightning_xai.model.inputs import as_tensor
 from lightning_xai.tasks.base import Task
@@ -79,25 +77,6 @@ class Clues:
             }
             waiting += made - seen
             seen |= made
-
-    def masks(self, values: Iterable[Value]) -> list[Value]:
-        """Return the masks by which a step has picked from what lies behind some values."""
-        nodes = (one.node for value in values for one in arrangements(value)[:-1] if one.node)
-        return [mask for node in nodes if (mask := mask_of(node)) is not None and not mask.learned]
-
-    def without(self, labels: Tensor, masks: Iterable[Value], fill: float) -> Tensor:
-        """Return labels with `fill` wherever one of the step's masks leaves them out."""
-        for mask in masks:
-            kept = self.content(mask).to(labels.device) != 0
-            if labels.numel() % max(kept.numel(), 1) or not kept.numel():
-                raise ValueError(
-                    "The step picks some of its labels in a way that we cannot follow. Pass "
-                    "Recorder(ignore_index=...)."
-                )
-            labels = torch.where(kept.reshape(-1, 1), labels.reshape(kept.numel(), -1), fill).view(
-                labels.shape
-            )
-        return labels
 
 
 def _is_at_hand(value: Value) -> bool:

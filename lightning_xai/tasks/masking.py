@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lightning_xai.model.capture.graph import Node, Value
-from lightning_xai.model.capture.layouts import BINARY_LOSSES, DISTANCES, mask_of
+from lightning_xai.model.capture.layouts import BINARY_LOSSES, DISTANCES, arrangements, mask_of
 from lightning_xai.tasks.following import Clues
 
 _PRODUCTS = ("mul", "rmul", "imul", "multiply", "and", "rand", "iand", "logical_and", "bitwise_and")
@@ -88,6 +88,20 @@ def _kept(mask: _Mask, shape: torch.Size, clues: Clues) -> Tensor | None:
     elif len(own) != len(shape) or any(a not in (1, b) for a, b in zip(own, shape, strict=True)):
         return None
     return (clues.content(value).reshape(own) != 0) == mask[1]
+
+
+def without_unpicked(labels: Tensor, fill: float, judged: Value, clues: Clues) -> Tensor:
+    """Return labels with `fill` wherever the step has not picked them, as by `judged = labels[valid]`."""
+    masks = (mask_of(one.node) for one in arrangements(judged)[:-1] if one.node)
+    for mask in (mask for mask in masks if mask is not None and not mask.learned):
+        kept = clues.content(mask).to(labels.device) != 0
+        if not kept.numel() or labels.numel() % kept.numel():
+            raise ValueError(
+                "The step picks some of its labels in a way that we cannot follow. Pass "
+                "Recorder(ignore_index=...)."
+            )
+        labels = torch.where(kept.reshape(-1, 1), labels.reshape(kept.numel(), -1), fill).view(labels.shape)
+    return labels
 
 
 def without_masked(labels: Tensor, fill: float, scores: Value, source: Value, clues: Clues) -> Tensor:

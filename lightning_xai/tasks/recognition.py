@@ -3,7 +3,13 @@
 from torch import nn
 
 from lightning_xai.model.capture.graph import Value
-from lightning_xai.model.capture.layouts import BINARY_LOSSES, CLASS_LOSSES, SIGMOIDS, SOFTMAXES, arrangements
+from lightning_xai.model.capture.layouts import (
+    ALL_SIGMOIDS,
+    ALL_SOFTMAXES,
+    BINARY_LOSSES,
+    CLASS_LOSSES,
+    arrangements,
+)
 from lightning_xai.tasks.classification.judgements import Evidence, Judgement, Judgements
 from lightning_xai.tasks.detection.following import detector_call
 from lightning_xai.tasks.following import Clues, UnsupportedTask
@@ -136,7 +142,7 @@ def _may_be_classes(one: Distance, judgements: list[Judgement], clues: Clues) ->
         return False
     flags = bool(((labels == 0) | (labels == 1)).all())
     squashed = any(
-        own.node and own.node.function in (*SOFTMAXES, *SIGMOIDS) for own in arrangements(one.scores)
+        own.node and own.node.function in (*ALL_SOFTMAXES, *ALL_SIGMOIDS) for own in arrangements(one.scores)
     )
     one_hot = (
         flags

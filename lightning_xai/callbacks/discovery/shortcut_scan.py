@@ -111,10 +111,10 @@ class ShortcutScan(Prober):
             samples = [sample for sample, shape in zip(samples, shapes, strict=True) if shape == usual]
             inputs = [sample.inputs for sample in samples]
             inputs = inputs if current.has_pictures else stack_inputs(inputs)
-        labels = np.array([sample.label for sample in samples])
+        labels, predictions = _labels_and_predictions(samples)
         if len(set(labels.tolist())) < 2:
             return
-        right = labels == [sample.prediction for sample in samples]
+        right = labels == predictions
         paster = paster_for(
             inputs,
             labels,
@@ -177,17 +177,7 @@ class ShortcutScan(Prober):
                 f"Pasting {flipping.name} from another class changes {flipping.flip_rate:.0%} of "
                 f"{flipping.count} predictions ({low:.0%} to {high:.0%})."
             )
-        rows = [
-            {
-                "part": c.name,
-                "count": c.count,
-                "follow_rate": c.follow_rate,
-                "follow_rate_low": c.low,
-                "follow_rate_high": c.high,
-                "flip_rate": c.flip_rate,
-            }
-            for c in cues
-        ]
+        rows = [cue.figures() for cue in cues]
         caption = "How often the prediction follows a donor of another class. Windows are at (top, left)."
         report.tables["table"] = Table(caption, pa.Table.from_pylist(rows))
         classes = sorted({label for cue in cues[:_BY_CLASS] for label in cue.by_class})

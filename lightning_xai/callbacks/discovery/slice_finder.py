@@ -254,5 +254,5 @@ class SliceFinder(Observer):
                 f"Errors where {one.name}",
                 "Drawn at random." if current.classifies else "The worst first.",
             )
-            shown.evidence |= shown.figures  # type: ignore[arg-type]
+            shown.keep_figures()
             report.include(shown)

@@ -101,8 +101,6 @@ class SuspectLabels(Observer):
             pa.array([sample.id for sample in kept], found["id"].type), ledger.column(found, "id")
         )
         shown = [kept[index] for index in np.argsort(places) if places[index] >= 0][:GALLERY_SIZE]
-        report.include(
-            pictures := gallery(current, shown, "gallery", "Suspect labels", "The most doubtful first.")
-        )
-        report.evidence |= pictures.figures  # type: ignore[arg-type]
+        report.include(gallery(current, shown, "gallery", "Suspect labels", "The most doubtful first."))
+        report.keep_figures()
         return report

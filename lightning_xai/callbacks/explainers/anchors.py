@@ -12,7 +12,6 @@ import pyarrow as pa
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from lightning_xai.callbacks.explainers.history import mean_of_defined
 from lightning_xai.callbacks.probing import SHOWN_CARDS, Context, Prober, Scope, card_title
 from lightning_xai.engine.passes import Pass
 from lightning_xai.engine.samples import Sample
@@ -23,6 +22,7 @@ from lightning_xai.maskers.base import Masker
 from lightning_xai.records import ledger
 from lightning_xai.records.report import Deck, Report, Table
 from lightning_xai.records.run import StoredPass
+from lightning_xai.stats.means import mean_of_defined
 from lightning_xai.tasks.base import TaskModel
 
 _FIGURES = ("found", "proven", "precision", "coverage", "length")

@@ -20,7 +20,6 @@ from lightning_xai.callbacks.explainers.history import (
     Explained,
     Frame,
     compare,
-    mean_of_defined,
     most_moved,
 )
 from lightning_xai.callbacks.explainers.regions import region_report
@@ -42,7 +41,8 @@ from lightning_xai.model.inputs import map_shape
 from lightning_xai.records import ledger
 from lightning_xai.records.names import check_count, escape
 from lightning_xai.records.report import Deck, Report
-from lightning_xai.records.run import StoredPass, evenly_spaced
+from lightning_xai.records.run import StoredPass
+from lightning_xai.stats.means import mean_of_defined
 from lightning_xai.tasks.base import Task, TaskModel
 
 
@@ -246,7 +246,7 @@ class Explainer(Prober):
     def _add_history(self, report: Report, current: Pass, now: Frame) -> None:
         history = self.history(current)
         pinned = self._pinned(history)
-        shown = evenly_spaced([*history, None], MOST_FRAMES)[:-1]
+        shown = self.spaced_history(current, MOST_FRAMES)
         latest = history[-1] if history else None
         frames: dict[str, Frame] = {}
         moves: dict[str, dict[str, float]] = {}

@@ -118,10 +118,3 @@ def most_moved(moves: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
     """Return the drift of the few probes that have moved most, the largest first."""
     drifts = [(key, move["drift"]) for key, move in moves.items() if not math.isnan(move["drift"])]
     return dict(sorted(drifts, key=lambda item: -item[1])[:MOST_ROWS])
-
-
-def mean_of_defined(values: Sequence[float] | np.ndarray) -> float:
-    """Return the mean of the values that are not NaN, or NaN if there are none."""
-    array = np.asarray(values, dtype=float)
-    defined = array[~np.isnan(array)]
-    return float(defined.mean()) if len(defined) else math.nan

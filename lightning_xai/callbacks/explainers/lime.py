@@ -7,13 +7,13 @@ import numpy as np
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from lightning_xai.callbacks.explainers.history import mean_of_defined
 from lightning_xai.callbacks.explainers.sampling import SamplingExplainer, noise
 from lightning_xai.callbacks.probing import Context
 from lightning_xai.functional.explanation import Explanation, Target
 from lightning_xai.functional.perturbation.lime import check_options, lime
 from lightning_xai.maskers.base import Masker
 from lightning_xai.records.report import Report
+from lightning_xai.stats.means import mean_of_defined
 from lightning_xai.tasks.base import TaskModel
 
 

@@ -7,7 +7,6 @@ import numpy as np
 import pyarrow as pa
 from lightning.pytorch import Trainer
 
-from lightning_xai.callbacks.explainers.history import mean_of_defined
 from lightning_xai.callbacks.probing import Prober, labels_and_regions
 from lightning_xai.callbacks.recorder import recorder_of
 from lightning_xai.engine.passes import Pass
@@ -22,6 +21,7 @@ from lightning_xai.functional.map_quality import (
 )
 from lightning_xai.records.names import escape, suggest
 from lightning_xai.records.report import Curves, Report, Table
+from lightning_xai.stats.means import mean_of_defined
 from lightning_xai.tasks.base import TaskModel
 
 _CHECKS = ("deletion_gain", "insertion_gain", "randomised", "agreement", "pointing")

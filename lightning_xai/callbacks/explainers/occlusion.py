@@ -11,7 +11,6 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 
 from lightning_xai.callbacks.explainers.base import Explainer
-from lightning_xai.callbacks.explainers.history import mean_of_defined
 from lightning_xai.callbacks.probing import Context
 from lightning_xai.callbacks.recorder import recorder_of
 from lightning_xai.engine.passes import Pass
@@ -20,6 +19,7 @@ from lightning_xai.functional.perturbation.occlusion import occlusion, region_co
 from lightning_xai.maskers.base import Masker
 from lightning_xai.records.names import check_choice, escape
 from lightning_xai.records.report import Report, Table
+from lightning_xai.stats.means import mean_of_defined
 from lightning_xai.tasks.base import Score, TaskModel
 
 _AGREEMENT = "agreement/"

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 import numpy as np
 import pyarrow as pa
 
-from lightning_xai.callbacks.explainers.history import mean_of_defined
 from lightning_xai.engine.passes import Pass
 from lightning_xai.functional.slices.partitions import by_label
 from lightning_xai.records.names import escape
 from lightning_xai.records.report import Report, Table
+from lightning_xai.stats.means import mean_of_defined
 
 
 def region_report(title: str, current: Pass, figures: Mapping[str, np.ndarray], labels: np.ndarray) -> Report:

@@ -12,7 +12,7 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from lightning_xai.callbacks.explainers.history import Frame, mean_of_defined
+from lightning_xai.callbacks.explainers.history import Frame
 from lightning_xai.callbacks.explainers.sampling import SamplingExplainer, noise
 from lightning_xai.callbacks.probing import Context
 from lightning_xai.engine.passes import Pass
@@ -23,8 +23,8 @@ from lightning_xai.maskers.base import Masker
 from lightning_xai.maskers.tabular.rows import RowParts
 from lightning_xai.records.names import escape
 from lightning_xai.records.report import Curves, Report, Table
-from lightning_xai.records.run import evenly_spaced
 from lightning_xai.render.swarms import FeatureValues
+from lightning_xai.stats.means import mean_of_defined
 from lightning_xai.tasks.base import TaskModel
 
 _MOST_LINES, _MOST_EPOCHS = 6, 20
@@ -116,7 +116,7 @@ class SHAP(SamplingExplainer):
         return report
 
     def _over_time(self, importance: Mapping[str, float], current: Pass) -> Curves:
-        entries = evenly_spaced([*self.history(current), None], _MOST_EPOCHS)[:-1]
+        entries = self.spaced_history(current, _MOST_EPOCHS)
         earlier = {
             one["epoch"]: self.recall(one, attrgetter("scalars"), needed=False) or {} for one in entries
         }

@@ -29,7 +29,6 @@ from lightning_xai.records.names import escape
 from lightning_xai.records.report import ALARM, Matrix, Report, Sheet, Table, Thumbnail
 from lightning_xai.records.results.base import Metric, Results
 from lightning_xai.records.results.tasks import results_of
-from lightning_xai.records.run import evenly_spaced
 
 _OF_CLASSES = ("flip_rate", "score_change")
 _PAIRED = ("both_right", "only_before", "only_after", "both_wrong", "p_value")
@@ -225,7 +224,7 @@ class Interventions(Observer):
         names, now = [_UNCHANGED, *self.conditions], self._headlines(current, None)
         models = [(_THIS_MODEL, now), *((key, self._headlines(current, key)) for key in self._references)]
         epochs = []
-        for entry in evenly_spaced([*self.history(current), None], _MOST_EPOCHS)[:-1]:
+        for entry in self.spaced_history(current, _MOST_EPOCHS):
             tag = f"{self.name}/{current.stage}/condition_matrix_table"
             if (earlier := self.recall(entry, methodcaller("table", tag), needed=False)) is not None:
                 known = dict(zip(earlier.column(0).to_pylist(), earlier.column(1).to_pylist(), strict=True))

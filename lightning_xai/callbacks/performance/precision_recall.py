@@ -19,6 +19,7 @@ from lightning_xai.functional.slices.precision_recall import ALL, Sweeps, check_
 from lightning_xai.records import ledger
 from lightning_xai.records.names import distinct_names, escape
 from lightning_xai.records.report import Curves, Report, Table
+from lightning_xai.stats.means import mean_of_defined
 from lightning_xai.stats.thresholds import Sweep
 
 _FIGURES = ("recall_at_precision", "average_precision", "threshold")
@@ -98,7 +99,7 @@ class PrecisionRecall(Observer):
             own = {f"{row['key']}/{name}": value for name, value in figures.items()}
             report.scalars |= own if row["key"] else {name: figures[name] for name in _FIGURES}
         if ALL not in found:  # the mean over the labels that occur
-            report.scalars |= {name: _mean([row[name] for row in rows]) for name in _FIGURES[:2]}
+            report.scalars |= {name: mean_of_defined([row[name] for row in rows]) for name in _FIGURES[:2]}
         judged = [row["recall_at_precision"] for row in rows if not row["small"]]
         report.scalars["worst_recall_at_precision"] = min(judged, default=math.nan)
         at = f"a precision of {self.precision:g}"
@@ -125,8 +126,3 @@ class PrecisionRecall(Observer):
             title, "recall", "precision", _RECALLS.tolist(), curves
         )
         return report
-
-
-def _mean(values: list[float]) -> float:
-    defined = [value for value in values if not math.isnan(value)]
-    return sum(defined) / len(defined) if defined else math.nan

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from lightning_xai.dashboard.views.source import ATTACKS, Source
+from lightning_xai.dashboard.views.source import Source
 from lightning_xai.records.calls import earlier_calls
+from lightning_xai.records.measures import ATTACKS
 from lightning_xai.records.names import matches
 from lightning_xai.records.results.tasks import RESULTS
 from lightning_xai.records.run import Run, StoredPass

@@ -9,9 +9,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lightning_xai.dashboard.views.maps import MapViews
-from lightning_xai.dashboard.views.source import ATTACKS, explains, label_of, outcome, shown
+from lightning_xai.dashboard.views.source import explains, label_of, outcome, shown
 from lightning_xai.records import ledger
 from lightning_xai.records.columns import as_texts, positions_in
+from lightning_xai.records.measures import ATTACKS
 from lightning_xai.records.run import TRAINING, StoredPass, evenly_spaced
 
 _MOST_EPOCHS, _LEAST_EPOCHS, _MOST_ROWS, _MOST_MAPS, _MOST_TWINS = 40, 6, 6_000_000, 8, 10

@@ -15,8 +15,6 @@ from lightning_xai.records.report import ALARM
 from lightning_xai.records.results.tasks import RESULTS
 from lightning_xai.records.run import StoredPass
 
-ATTACKS = ("FGSM", "PGD", "StrongAttack")
-
 
 class Source:
     """The runs, and the files that have been read last.

@@ -3,8 +3,9 @@
 from lightning_xai.model.capture.graph import CONVERSIONS, Node, Value
 from lightning_xai.model.capture.rows import selects_nothing
 
-SOFTMAXES = ("softmax", "special_softmax", "log_softmax", "special_log_softmax")
-SIGMOIDS = ("sigmoid", "special_expit", "log_sigmoid")
+SOFTMAXES, LOG_SOFTMAXES = ("softmax", "special_softmax"), ("log_softmax", "special_log_softmax")
+SIGMOIDS = ("sigmoid", "special_expit")
+ALL_SOFTMAXES, ALL_SIGMOIDS = (*SOFTMAXES, *LOG_SOFTMAXES), (*SIGMOIDS, "log_sigmoid")
 PERMUTATIONS = ("permute", "transpose", "t", "T", "mT", "movedim", "moveaxis", "swapaxes")
 CLASS_LOSSES = ("cross_entropy", "nll_loss", "multi_margin_loss")
 BINARY_LOSSES = ("binary_cross_entropy", "binary_cross_entropy_with_logits", "multilabel_soft_margin_loss")
@@ -14,8 +15,8 @@ COMPARISONS = ("gt", "ge", "greater", "greater_equal", "round")
 # The calls whose operands may be a step's predictions.
 READERS = frozenset(
     (
-        *SOFTMAXES,
-        *SIGMOIDS,
+        *ALL_SOFTMAXES,
+        *ALL_SIGMOIDS,
         *CLASS_LOSSES,
         *BINARY_LOSSES,
         *DISTANCES,
@@ -50,9 +51,9 @@ def arrangements(value: Value) -> list[Value]:
     chain = [value]
     while (node := chain[-1].node) is not None and node.operands and not node.is_module:
         name, source = node.function, node.operands[0]
-        squashed = source.node is not None and source.node.function in (*SOFTMAXES, *SIGMOIDS)
+        squashed = source.node is not None and source.node.function in (*ALL_SOFTMAXES, *ALL_SIGMOIDS)
         if not (
-            name in (*CONVERSIONS, *PERMUTATIONS, *SOFTMAXES, *SIGMOIDS, "as_subclass", "one_hot")
+            name in (*CONVERSIONS, *PERMUTATIONS, *ALL_SOFTMAXES, *ALL_SIGMOIDS, "as_subclass", "one_hot")
             or (name in ("exp", "log", "clamp") and squashed)
             or selects_nothing(chain[-1])
             or mask_of(node) is not None

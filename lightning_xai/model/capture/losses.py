@@ -13,9 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_xai.model.compat import saved_for_backward as saved
+from lightning_xai.records.ledger import IGNORED_LABEL
 
 MIXED = -(2**20)  # stands for the label of a sample that has shares of several
-IGNORED = -100
 _MOST_NODES = 500
 _SOFTMAXES = ("LogSoftmaxBackward0", "SoftmaxBackward0")
 _LAYERS = (
@@ -46,7 +46,7 @@ class Judged:
 
     Attributes:
         logits: (N, classes), up to a constant per row.
-        labels: (N,): classes, `IGNORED` or `MIXED`.
+        labels: (N,): classes, `IGNORED_LABEL` or `MIXED`.
         source: The node of the graph that made the scores.
         hard: Whether the loss takes class indices, and not a distribution as in distillation.
     """
@@ -127,7 +127,7 @@ def _read(node: Any, count: int) -> Judged | None:
             labels is not None
             and 0 <= (ignored := saved(node, "ignore_index") if "Nll" in name else -1) < 2**31
         ):
-            labels = labels.masked_fill(labels == ignored, IGNORED)
+            labels = labels.masked_fill(labels == ignored, IGNORED_LABEL)
     elif name.startswith("BinaryCrossEntropy"):
         scores, labels = saved(node, "self"), saved(node, "target")
         if scores is None or scores.numel() != count:  # each of many labels is a task of its own

@@ -215,12 +215,6 @@ class Results:
         raise NotImplementedError
 
 
-def mean_where_defined(values: np.ndarray) -> np.ndarray:
-    """Return the mean over the last axis of what is not NaN."""
-    with np.errstate(invalid="ignore"):
-        return np.asarray(np.nansum(values, -1) / (~np.isnan(values)).sum(-1))
-
-
 def ratio(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:
     """Return shares, which are NaN where there is nothing to share."""
     return top / np.where(bottom > 0, bottom, np.nan)

@@ -9,8 +9,9 @@ import pyarrow as pa
 
 from lightning_xai.records.names import distinct_names, escape
 from lightning_xai.records.report import ALARM, Report, Table
-from lightning_xai.records.results.base import Figures, Metric, Results, mean_where_defined, ratio
+from lightning_xai.records.results.base import Figures, Metric, Results, ratio
 from lightning_xai.stats.average_precision import average_precision
+from lightning_xai.stats.means import mean_where_defined
 
 OVERLAPS = np.linspace(0.5, 0.95, 10)
 # What a box can be, in the order of their numbers in the ledger.

@@ -10,8 +10,9 @@ from lightning_xai.records import ledger
 from lightning_xai.records.columns import id_keys, scramble
 from lightning_xai.records.names import escape
 from lightning_xai.records.report import ALARM, Report, Scatter, Table
-from lightning_xai.records.results.base import Figures, Metric, Results, mean_where_defined, ratio
+from lightning_xai.records.results.base import Figures, Metric, Results, ratio
 from lightning_xai.stats.jackknife import interval
+from lightning_xai.stats.means import mean_where_defined
 
 _BINS, _LEAST_PER_BIN, _MOST_POINTS = 5, 10, 1000
 _OF_THE_SPREAD = 0.25
@@ -158,4 +159,4 @@ class RegressionResults(Results):
             ),
         }
         report.figures |= plots
-        report.evidence |= plots
+        report.keep_figures()

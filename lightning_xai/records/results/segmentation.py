@@ -11,8 +11,9 @@ import pyarrow as pa
 from lightning_xai.records import ledger
 from lightning_xai.records.names import distinct_names, escape
 from lightning_xai.records.report import ALARM, Report, Table
-from lightning_xai.records.results.base import Figures, Metric, Results, mean_where_defined, ratio
+from lightning_xai.records.results.base import Figures, Metric, Results, ratio
 from lightning_xai.stats.intervals import Estimate
+from lightning_xai.stats.means import mean_where_defined
 
 COUNTS = ("intersection", "predicted", "true")
 SIZES = {"small": 0.01, "medium": 0.1, "large": 1.0}  # the largest share of the sample that an object covers

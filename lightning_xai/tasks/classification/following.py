@@ -7,19 +7,14 @@ import torch
 from torch import Tensor
 
 from lightning_xai.model.capture.graph import Trace, Value
+from lightning_xai.model.capture.layouts import SIGMOIDS, SOFTMAXES
 from lightning_xai.model.capture.rows import unconverted
+from lightning_xai.records.ledger import IGNORED_LABEL
 from lightning_xai.tasks.classification.heads import Head
 from lightning_xai.tasks.classification.hints import FORWARD
 from lightning_xai.tasks.classification.judgements import Evidence, Judgement
 from lightning_xai.tasks.classification.rules import Rule, logit
-from lightning_xai.tasks.classification.scores import (
-    SIGMOIDS,
-    SOFTMAXES,
-    Outputs,
-    class_scores,
-    find_scores,
-    may_be_probabilities,
-)
+from lightning_xai.tasks.classification.scores import Outputs, class_scores, find_scores, may_be_probabilities
 from lightning_xai.tasks.classification.tracks import Scores, is_network_output, track
 
 
@@ -201,4 +196,4 @@ def ignored_index(head: Head) -> int | None:
         for one in judgements
         if not (counted and one.evidence is Evidence.COMPARISON and one.ignore_index in classes)
     )
-    return next((index for index in found if index not in (None, -100)), None)
+    return next((index for index in found if index not in (None, IGNORED_LABEL)), None)

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from lightning_xai.model.capture.layouts import SIGMOIDS, SOFTMAXES
 from lightning_xai.model.inputs import widen
 
 Outputs = Literal["logits", "probabilities"]
-SOFTMAXES, SIGMOIDS = ("softmax", "special_softmax"), ("sigmoid", "special_expit")
 
 
 def find_scores(output: Any, rows: int) -> Any:

@@ -8,11 +8,9 @@ import torch
 from torch import Tensor
 
 from lightning_xai.model.capture.graph import Node, Value
+from lightning_xai.model.capture.layouts import ALL_SOFTMAXES, SIGMOIDS, SOFTMAXES
 from lightning_xai.model.capture.rows import selects_nothing, unconverted
 from lightning_xai.model.inputs import widen
-from lightning_xai.tasks.classification.scores import SIGMOIDS, SOFTMAXES
-
-LOG_SQUASHES = ("log_softmax", "special_log_softmax", "log_sigmoid")
 
 
 @dataclass(frozen=True)
@@ -124,9 +122,7 @@ def track(value: Value, width: int, transposed: bool = False, unselect: bool = F
         elif unselect and scores.selection is None and (index := row_selection(scores.value)) is not None:
             scores = replace(scores, value=source, selection=index)
         elif (squashes and node.function in SIGMOIDS) or (
-            squashes
-            and node.function in (*SOFTMAXES, *LOG_SQUASHES[:2])
-            and _along_classes(node, scores.width)
+            squashes and node.function in ALL_SOFTMAXES and _along_classes(node, scores.width)
         ):
             scores = replace(scores, value=source, squash=node.function)
         elif squashes and scores.width == 1 and (column := _column(scores.value)) is not None:

@@ -1,10 +1,11 @@
 """The scores of a step that calls the model, and has no loss, metric or decision that we know."""
 
 from lightning_xai.model.capture.graph import Trace, Value
+from lightning_xai.model.capture.layouts import ALL_SOFTMAXES, SIGMOIDS, SOFTMAXES
 from lightning_xai.model.capture.rows import unconverted
 from lightning_xai.tasks.classification.hints import REMEDY, Hints, NothingJudged
-from lightning_xai.tasks.classification.scores import SIGMOIDS, SOFTMAXES, find_scores
-from lightning_xai.tasks.classification.tracks import LOG_SQUASHES, Scores, is_network_output, track
+from lightning_xai.tasks.classification.scores import find_scores
+from lightning_xai.tasks.classification.tracks import Scores, is_network_output, track
 
 
 def _outputs(trace: Trace, predicted: set[Value]) -> list[Value]:
@@ -35,10 +36,8 @@ def only_output(trace: Trace, predicted: set[Value], hints: Hints) -> Scores:
             per_sample and value in predicted and bool(set(value.ancestors(is_network_output)) & set(outputs))
         )
 
-    squashes = [node for node in trace.nodes if node.function in (*SOFTMAXES, *SIGMOIDS, *LOG_SQUASHES)]
-    squashed = [
-        one for node in squashes if node.function not in LOG_SQUASHES[2:] and is_last(one := node.operands[0])
-    ]
+    squashes = [node for node in trace.nodes if node.function in (*ALL_SOFTMAXES, *SIGMOIDS)]
+    squashed = [one for node in squashes if is_last(one := node.operands[0])]
     found = {scores.value.key: scores for scores in map(scores_of, squashed)}
     if not found and len(calls) == 1:
         named = {value.name: value for value in outputs}

@@ -11,18 +11,18 @@ from torch import Tensor
 
 from lightning_xai.model.capture.graph import CONVERSIONS, Node, Value, derived
 from lightning_xai.model.capture.layouts import (
+    ALL_SIGMOIDS,
+    ALL_SOFTMAXES,
     BINARY_LOSSES,
     DIFFERENCES,
     DISTANCES,
     PERMUTATIONS,
-    SIGMOIDS,
-    SOFTMAXES,
     arrangements,
 )
 from lightning_xai.model.capture.rows import unconverted
 from lightning_xai.model.inputs import widen
 from lightning_xai.tasks.following import FORWARD, Clues, Followed, is_displaced, is_raw
-from lightning_xai.tasks.masking import without_masked
+from lightning_xai.tasks.masking import without_masked, without_unpicked
 from lightning_xai.tasks.regression.task import Regression
 
 _LOGARITHMS, _FACTORS = ("log", "log1p", "log2", "log10"), ("mul", "rmul", "div", "truediv")
@@ -80,8 +80,8 @@ def _layouts(value: Value) -> list[tuple[Value, bool]]:
     for one in arrangements(value):
         found.append((one, permuted))
         if one.node is not None and one.node.function in (
-            *SIGMOIDS,
-            *SOFTMAXES,
+            *ALL_SIGMOIDS,
+            *ALL_SOFTMAXES,
             "exp",
             "log",
             "clamp",
@@ -223,9 +223,8 @@ def follow(clues: Clues) -> Followed:
             "`labels=`."
         )
     own, (best, *_) = zip(*_chosen(found, clues), strict=True)
-    task = Regression()
-    labels = task.labels(clues.content(best.labels), clues.size, "labels")
-    labels = clues.without(labels, clues.masks([own[0].labels]), math.nan)
+    labels = Regression().labels(clues.content(best.labels), clues.size, "labels")
+    labels = without_unpicked(labels, math.nan, own[0].labels, clues)
     labels = without_masked(labels, math.nan, _unmasked(best.scores), best.labels, clues)
     task = Regression(displaced=is_displaced(best.scores, best.labels, clues))
     if clues.ignore_index is not None:

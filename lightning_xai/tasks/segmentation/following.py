@@ -8,14 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_xai.model.capture.graph import BRANCHES, EXITS, Value, derived
-from lightning_xai.model.capture.layouts import SIGMOIDS, SOFTMAXES, arrangements
+from lightning_xai.model.capture.layouts import ALL_SIGMOIDS, ALL_SOFTMAXES, arrangements
 from lightning_xai.model.inputs import widen
-from lightning_xai.tasks.base import IGNORED_LABEL
+from lightning_xai.records.ledger import IGNORED_LABEL
 from lightning_xai.tasks.classification.rules import logit
 from lightning_xai.tasks.classification.scores import Outputs, may_be_probabilities
 from lightning_xai.tasks.following import FORWARD, Clues, Followed, is_displaced, is_raw
 from lightning_xai.tasks.maps import thinned
-from lightning_xai.tasks.masking import selector, without_masked
+from lightning_xai.tasks.masking import selector, without_masked, without_unpicked
 from lightning_xai.tasks.segmentation.task import Segmentation, whole_numbers
 from lightning_xai.tasks.segmentation.uses import Rank, Use, class_axis, is_decided, labels_met, uses
 
@@ -135,7 +135,12 @@ def _squashes(chain: list[Value], start: Value | None = None) -> bool:
     """Tell whether probabilities come out at the end of a chain, from one of its values on."""
     names = [one.node.function for one in chain[: chain.index(start) if start in chain else -1] if one.node]
     return next(
-        (not name.startswith("log") for name in names if name in (*SOFTMAXES, *SIGMOIDS, "exp", "log")), False
+        (
+            not name.startswith("log")
+            for name in names
+            if name in (*ALL_SOFTMAXES, *ALL_SIGMOIDS, "exp", "log")
+        ),
+        False,
     )
 
 
@@ -246,7 +251,7 @@ def follow(clues: Clues, outputs: Outputs | None) -> Followed:
         _ignored(own, clues, max(scores.shape[1], 2)) if clues.ignore_index is None else clues.ignore_index
     )
     labels = labels if ignored is None else labels.masked_fill(labels == ignored, IGNORED_LABEL)
-    labels = clues.without(labels, clues.masks([own.met]), IGNORED_LABEL)
+    labels = without_unpicked(labels, IGNORED_LABEL, own.met, clues)
     labels = task.fitted(labels, scores) if spread else labels.reshape(scores[:, 0].shape)
     labels = without_masked(labels, IGNORED_LABEL, own.uses[0].chain[-1], own.labels, clues)
     task = replace(task, ignored=ignored, displaced=is_displaced(own.scores, own.labels, clues))

@@ -13,10 +13,10 @@ from torch import Tensor
 from lightning_xai.model.devices import constant, fetch
 from lightning_xai.model.inputs import as_tensor, kind_of
 from lightning_xai.model.predictor import Predictor
-from lightning_xai.records.ledger import NO_PREDICTION
+from lightning_xai.records.ledger import IGNORED_LABEL, NO_PREDICTION
 from lightning_xai.records.names import check_choice
 from lightning_xai.records.results.segmentation import COUNTS
-from lightning_xai.tasks.base import IGNORED_LABEL, Fetch, Predictions, Score, Task
+from lightning_xai.tasks.base import Fetch, Predictions, Score, Task
 from lightning_xai.tasks.classification.scores import Outputs, ScoreWatch, logits_from_probabilities
 from lightning_xai.tasks.classification.task import Classification
 from lightning_xai.tasks.maps import drawn, main_output, moved_map, thinned

@@ -6,11 +6,11 @@ from enum import IntEnum
 
 from lightning_xai.model.capture.graph import Node, Value
 from lightning_xai.model.capture.layouts import (
+    ALL_SIGMOIDS,
+    ALL_SOFTMAXES,
     BINARY_LOSSES,
     CLASS_LOSSES,
     COMPARISONS,
-    SIGMOIDS,
-    SOFTMAXES,
     arrangements,
 )
 from lightning_xai.tasks.following import Clues
@@ -57,8 +57,8 @@ def _at(node: Node, clues: Clues) -> Use | None:
     name = node.function
     if not node.operands or not node.outputs or not clues.is_predicted(read := node.operands[0]):
         return None
-    if name in (*SOFTMAXES, *SIGMOIDS):
-        return Use(arrangements(read), Rank.SQUASH, name in SOFTMAXES, of_probabilities=False)
+    if name in (*ALL_SOFTMAXES, *ALL_SIGMOIDS):
+        return Use(arrangements(read), Rank.SQUASH, name in ALL_SOFTMAXES, of_probabilities=False)
     if name in (*CLASS_LOSSES, *BINARY_LOSSES):
         labels, ignored = node.argument(1, "target"), node.argument(None, "ignore_index")
         squashed = name == "binary_cross_entropy"
