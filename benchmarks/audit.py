@@ -20,7 +20,7 @@ import lightning_xai as xai
 from lightning_xai.functional.discovery.duplicates import Duplicates
 from lightning_xai.functional.discovery.signatures import signatures
 from lightning_xai.model.fingerprints import sample_hashes
-from lightning_xai.records.sightings import Copies
+from lightning_xai.records.sightings import SampleSignatures
 
 
 def _fit(net, inputs, labels, epochs, folder, *callbacks):
@@ -137,7 +137,9 @@ def copies(_):
         blends = pool[torch.randint(len(pool), (3, 10_000), generator=random)].mean(0)
         blends[-20:] = (blends[:20] + 0.02 * torch.randn(blends[:20].shape, generator=random)).clamp(0, 1)
         parts.append((signatures(blends, "pictures", None).half(), sample_hashes(blends)))
-    known = Copies(pa.array(range(10**6)), *(torch.cat(one).numpy() for one in zip(*parts, strict=True)))
+    known = SampleSignatures(
+        pa.array(range(10**6)), *(torch.cat(one).numpy() for one in zip(*parts, strict=True))
+    )
     found = timed(lambda: Duplicates(known, False).within)
     planted = int((found.result.rows - found.result.twins == 9980).sum())
     print(

@@ -30,12 +30,12 @@ def peer_rule_holds(conditions, table, rows):
 
 def _anchors_table(name, table, count=50):
     rows, others = table.held_out[:count], table.held_out[count:]
-    said, truth = table.model.predict(rows), table.model.predict(others)
+    predicted, truth = table.model.predict(rows), table.model.predict(others)
     peer = AnchorTabularExplainer(list("0123456789"), table.names, table.background, table.categories)
 
     def quality(masks, rules):
         precision = np.mean(
-            [(truth[mask] == one).mean() for mask, one in zip(masks, said, strict=True) if mask.any()]
+            [(truth[mask] == one).mean() for mask, one in zip(masks, predicted, strict=True) if mask.any()]
         )
         return (
             f"precision {precision:.3f}, coverage {np.mean(masks):.3f}, length "
@@ -79,10 +79,10 @@ def peer_search(predict, parts, size, **options):
         masks = random.random((count, len(parts))) < 0.5
         masks[:, list(present)] = True
         queries.append(count * compute_labels)
-        labels = classes(masks) == said if compute_labels else []
+        labels = classes(masks) == predicted if compute_labels else []
         return masks.astype(int), masks.astype(int), np.array(labels, int)
 
-    said = classes(np.ones((1, len(parts)), bool))
+    predicted = classes(np.ones((1, len(parts)), bool))
     found = AnchorBaseBeam.anchor_beam(sample, delta=0.1, epsilon=0.15, desired_confidence=0.95, **options)
     return sum(queries), len(found["feature"])
 

@@ -19,7 +19,7 @@ from lightning_xai.engine.bundle import Bundle
 from lightning_xai.engine.compat import PortableCallback, is_tuning
 from lightning_xai.engine.faults import sparing_training
 from lightning_xai.engine.journal import journal_of
-from lightning_xai.engine.witness import STALE
+from lightning_xai.engine.weights_tracker import STALE
 from lightning_xai.records.calls import Facts, Observation
 from lightning_xai.records.findings import summarise
 from lightning_xai.records.names import printable, say

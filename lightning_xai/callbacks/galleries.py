@@ -57,7 +57,7 @@ class View:
         """Keep one row of a changed batch, given its own `inputs` and the whole batch's other values."""
         loss = float(columns["loss"][row]) if batch.task.graded else math.nan
         marks = batch.marks(labels[row], predicted[row], inputs) if batch.task.graded else None
-        return View(batch.courier.later(inputs), columns["prediction"][row].item(), loss, marks)
+        return View(batch.transfer.later(inputs), columns["prediction"][row].item(), loss, marks)
 
     def thumbnail(self, current: Pass, sample: Sample) -> Thumbnail:
         """Return it with its errors marked, on the scale of the unchanged sample."""

@@ -108,7 +108,7 @@ class Prober(Observer):
         if len(rows := wrong[room | np.isin(wrong, list(batch.shown) if self.max_errors is None else [])]):
             errors = batch.select(rows)
             samples = [errors.sample(row, None, to_show=False) for row in range(len(rows))]
-            batch.courier.fetch()
+            batch.transfer.fetch()
             with errors.model.observed():
                 found = self.explain_samples(errors.model, errors.inputs, samples, current)
             state.errors += zip(map(Sample.bare, samples), found, strict=True)

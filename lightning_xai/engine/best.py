@@ -6,7 +6,7 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from lightning_xai.engine.witness import Witness
+from lightning_xai.engine.weights_tracker import WeightsTracker
 from lightning_xai.records.calls import Facts, Observation
 from lightning_xai.records.files import DamagedFile
 
@@ -26,11 +26,11 @@ class BestCheckpoint:
         known: What is known of its weights, or None while there is none.
     """
 
-    def __init__(self, witness: Witness, state: dict[str, Any], folder: str) -> None:
+    def __init__(self, tracker: WeightsTracker, state: dict[str, Any], folder: str) -> None:
         """Begin with the best checkpoint so far, of which the `state` in a resumed checkpoint may tell."""
-        self._witness, self._saver = witness, best_saver(witness.trainer)
+        self._tracker, self._saver = tracker, best_saver(tracker.trainer)
         self._seen = self._mark()
-        self.known = witness.unvalidated(-1, "", {}) if self.path else None
+        self.known = tracker.unvalidated(-1, "", {}) if self.path else None
         if self.known and state.get("best") and state["best_mark"] == self._name():
             self.known = _found_again(Observation(**state["best"]), folder)
 
@@ -48,10 +48,10 @@ class BestCheckpoint:
 
     def follow(self) -> None:
         """Notice a new one. Call it before each step changes the weights."""
-        (path, score), (old_path, old_score), last = self._mark(), self._seen, self._witness.last
+        (path, score), (old_path, old_score), last = self._mark(), self._seen, self._tracker.last
         self._seen = path, score
         if path != old_path or (score is not old_score and float(score) != float(old_score)):
-            self.known = self._witness.unvalidated(self._witness.trainer.global_step, "", {})
+            self.known = self._tracker.unvalidated(self._tracker.trainer.global_step, "", {})
         if self.known is not None and last is not None and last.step == self.known.step:
             self.known = last
 

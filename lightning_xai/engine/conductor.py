@@ -130,7 +130,7 @@ class Conductor:
         with private_randomness():
             for recording in self._recordings:
                 for observer in self.due:
-                    with self._policy.turn(observer, recording.turns):
+                    with self._policy.guard(observer, recording.status):
                         observer.prepare(recording.current)
 
     def blank_pass(self, stage: str, epoch: int) -> Pass:
@@ -143,18 +143,18 @@ class Conductor:
         return self._loaders[stage.name][1]
 
     @contextmanager
-    def _recorders_turn(self, recordings: Sequence[Recording]) -> Iterator[None]:
+    def _guard_recorder(self, recordings: Sequence[Recording]) -> Iterator[None]:
         """Do the Recorder's work for recordings, all of which a fault ends."""
-        with self._policy.turn(self._recorder, recordings[0].turns):
+        with self._policy.guard(self._recorder, recordings[0].status):
             yield
-        if fault := recordings[0].turns.faults.get(self._recorder.name):
+        if fault := recordings[0].status.faults.get(self._recorder.name):
             for recording in recordings:
-                recording.turns.faults[self._recorder.name] = fault
+                recording.status.faults[self._recorder.name] = fault
 
     def before_step(self, batch: Any, loader: int) -> None:
         """Copy the batch, which the step may change, and start to follow the step."""
         if recordings := self._of_loader(loader):
-            with self._recorders_turn(recordings), private_randomness():
+            with self._guard_recorder(recordings), private_randomness():
                 for recording in recordings:
                     for observer in self._working(recording):
                         self._listening.enter_context(observer.listen(recording.current))
@@ -169,12 +169,12 @@ class Conductor:
         with private_randomness(), ExitStack() as cleanup:
             cleanup.callback(self._steps.release)
             step = model = None
-            with self._recorders_turn(recordings):
+            with self._guard_recorder(recordings):
                 try:
                     step = self._steps.after(batch, output)
-                    courier = self._steps.courier  # the step's own work on the device is not our cost
-                    recordings[0].turns.seconds[self._recorder.name] -= courier.waited
-                    courier.waited = 0.0
+                    transfer = self._steps.transfer  # the step's own work on the device is not our cost
+                    recordings[0].status.seconds[self._recorder.name] -= transfer.waited
+                    transfer.waited = 0.0
                 except NothingJudged as error:  # another loader may have the predictions, as for k-NN
                     if all(one.stage.index == loader for one in self._recordings):
                         raise
@@ -188,7 +188,7 @@ class Conductor:
                     else step.task.name
                 )
                 for observer in self._working(recording):
-                    with self._policy.turn(observer, recording.turns):
+                    with self._policy.guard(observer, recording.status):
                         observer.check_task(task, step.has_labels)
                         model = model or (step.model() if observer.calls_model else None)
             for recording in recordings:
@@ -207,9 +207,9 @@ class Conductor:
 
     def _record(self, recording: Recording, step: Step, model: TaskModel | None) -> None:
         batches: list[Batch] = []
-        with self._recorders_turn([recording]):
+        with self._guard_recorder([recording]):
             self._set_space(recording, step)
-            batches, current = recording.record(step, model, self._steps.courier), recording.current
+            batches, current = recording.record(step, model, self._steps.transfer), recording.current
             for batch in batches:
                 if any(observer.uses_probes for observer in self.due):
                     self._settings.probes.offer(
@@ -219,19 +219,19 @@ class Conductor:
                     self._previews[current.stage].offer(batch, current, recording.stage.index, len(batches))
         for batch in batches:
             for observer in self._working(recording):
-                with self._policy.turn(observer, recording.turns):
+                with self._policy.guard(observer, recording.status):
                     recording.measure(observer, batch)
 
     def finish(self, module: LightningModule) -> None:
         """Gather, report, store and log, while the model still has the weights that were validated."""
         recordings, self._recordings = self._recordings, []
-        self._steps.courier.fetch()
+        self._steps.transfer.fetch()
         with private_randomness():
             for recording in self._with_predictions(recordings):
                 self._finish(recording)
         for recording in recordings:
             recording.current.release()
-            if fault := recording.turns.faults.get(self._recorder.name):
+            if fault := recording.status.faults.get(self._recorder.name):
                 self._policy.note({self._recorder.name: fault})
                 self._faults |= {f"{one.name}/{recording.stage.name}": fault for one in self.due}
         self._steps.end_pass()
@@ -243,14 +243,14 @@ class Conductor:
         """Gather each recording, and return those that have predictions."""
         filled = []
         for recording in recordings:
-            with self._recorders_turn([recording]):
+            with self._guard_recorder([recording]):
                 filled += [recording] * recording.close(self._recorder.name)
         # Unjudged outputs of another width than the judged ones are features, and not scores.
         widths = {len(one.current.class_names) for one in filled if one.judged}
         kept = [one for one in filled if not widths or len(one.current.class_names) in widths]
         for recording in recordings:
             if recording.refusal and not kept:
-                with self._recorders_turn([recording]):
+                with self._guard_recorder([recording]):
                     raise recording.refusal
             elif recording not in kept and (recording.refusal or recording in filled):
                 self._policy.tell(f"{recording.stage.name} is left out: its steps judge no predictions.")
@@ -258,10 +258,10 @@ class Conductor:
 
     def _finish(self, recording: Recording) -> None:
         current, previews = recording.current, PREVIEWS.empty_table()
-        with recording.turns.timed(self._recorder), sparing_training(self._trainer, "The previews are lost"):
+        with recording.status.timed(self._recorder), sparing_training(self._trainer, "The previews are lost"):
             previews = previews if current.rehearsal else self._previews[current.stage].collect(current)
         for observer in self._working(recording):
-            with self._policy.turn(observer, recording.turns):
+            with self._policy.guard(observer, recording.status):
                 observer.finish(current)
         scalars, faults = on_first_rank(self._trainer, partial(self._conclude, recording, previews))
         self.report.scalars.update(scalars)
@@ -271,14 +271,14 @@ class Conductor:
     def _conclude(
         self, recording: Recording, previews: pa.Table
     ) -> tuple[dict[str, float], dict[str, Fault]]:
-        turns, derived = recording.turns, {}
+        status, derived = recording.status, {}
         for observer in self._working(recording):
-            with self._policy.turn(observer, turns):
+            with self._policy.guard(observer, status):
                 derived[observer.name] = observer.derive(recording.current)
         current = replace(recording.current, ledger=with_columns(recording.current.ledger, derived))
         report, pages, stored_only = Report(), Pages(), {}
         for observer in self._working(recording):
-            with self._policy.turn(observer, turns):
+            with self._policy.guard(observer, status):
                 prefix, own = f"{observer.name}/{current.stage}/", _report(observer, current)
                 if observer.changes_inputs and current.other_inputs:
                     self._name_other_inputs(observer, own, current)
@@ -289,18 +289,18 @@ class Conductor:
         rows = with_columns(current.ledger, stored_only)
         report.ledgers[current.stage] = rows if current.labelled else without_labels(rows)
         if self._working(recording) and not current.rehearsal:
-            with turns.timed(self._recorder):
+            with status.timed(self._recorder):
                 faults = {
                     name: why
                     for name, why in self._policy.left_out.items()
                     if name not in self._policy.not_missed
                 }
-                faults |= {name: fault.why for name, fault in turns.faults.items() if fault.missed}
+                faults |= {name: fault.why for name, fault in status.faults.items() if fault.missed}
                 self.publisher.write(current, report, pages, previews, self._working(recording), faults)
         for observer in self._working(recording):
-            report.scalars[f"{observer.name}/{current.stage}/seconds"] = turns.seconds[observer.name]
+            report.scalars[f"{observer.name}/{current.stage}/seconds"] = status.seconds[observer.name]
         self.report.include(report)
-        return report.scalars, turns.faults
+        return report.scalars, status.faults
 
     def _name_other_inputs(self, observer: BaseObserver, report: Report, current: Pass) -> None:
         names = " and ".join(map(repr, current.other_inputs))
@@ -325,7 +325,7 @@ class Conductor:
         ]
 
     def _working(self, recording: Recording) -> list[BaseObserver]:
-        faults = recording.turns.faults
+        faults = recording.status.faults
         return [] if self._recorder.name in faults else [one for one in self.due if one.name not in faults]
 
 

@@ -28,7 +28,7 @@ class Fault:
 
 
 @dataclass
-class Turns:
+class PassStatus:
     """How each callback has fared in one pass, by its name: what it has cost, and any fault."""
 
     seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
@@ -63,10 +63,10 @@ class FaultPolicy:
         self._told: set[str] = set()
 
     @contextmanager
-    def turn(self, observer: BaseObserver, turns: Turns) -> Iterator[None]:
+    def guard(self, observer: BaseObserver, status: PassStatus) -> Iterator[None]:
         """Time a piece of an observer's work, and deal with its failure."""
         try:
-            with turns.timed(observer):
+            with status.timed(observer):
                 yield
         except Exception as error:
             aside = isinstance(error, UnsupportedTask) and getattr(observer, "stands_aside", False)
@@ -74,11 +74,11 @@ class FaultPolicy:
             if aside or (
                 observer.optional and (observer.name not in self._proven or isinstance(error, SampleMismatch))
             ):
-                turns.faults[observer.name] = Fault(str(error), True, not isinstance(error, OtherTask))
+                status.faults[observer.name] = Fault(str(error), True, not isinstance(error, OtherTask))
                 return
             if not _is_training(self._trainer):
                 raise
-            fault = turns.faults[observer.name] = Fault(f"{type(error).__name__}: {error}")
+            fault = status.faults[observer.name] = Fault(f"{type(error).__name__}: {error}")
             where = f"{observer.name} is skipped in epoch {self._trainer.current_epoch}"
             warnings.warn(f"{where}, and a gate on it cannot pass. {fault.why}", RuntimeWarning, stacklevel=1)
 

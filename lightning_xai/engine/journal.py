@@ -12,7 +12,7 @@ from lightning_xai.engine.faults import sparing_training
 from lightning_xai.engine.observer import XAICallback
 from lightning_xai.engine.ranks import is_sharded, on_first_rank
 from lightning_xai.engine.stamp import Stamp, new_name, own_folder, run_folder
-from lightning_xai.engine.witness import Witness
+from lightning_xai.engine.weights_tracker import WeightsTracker
 from lightning_xai.records.calls import (
     Call,
     Facts,
@@ -27,7 +27,7 @@ from lightning_xai.records.files import claim_number, remove
 from lightning_xai.records.verdicts import Verdict, standing_failures, take_verdict, write_verdicts
 
 
-class Keeper(Protocol):
+class Gates(Protocol):
     """Judges a Trainer's gates during one call. All ranks call each method."""
 
     wants_best: bool
@@ -50,18 +50,18 @@ class Journal(XAICallback):
 
     Attributes:
         stamp: That of the call that is running.
-        keeper: Set by the gates, if there are any.
+        gate_set: Set by the gates, if there are any.
         call: The record of the call that is running.
         verdict_raised: The error with which the gates have ended the last call.
     """
 
     default_name = "journal"
     stamp: Stamp
-    _witness: Witness
+    _tracker: WeightsTracker
 
     def __init__(self) -> None:
         super().__init__()
-        self.keeper: Keeper | None = None
+        self.gate_set: Gates | None = None
         self.call: Call | None = None
         self.verdict_raised: BaseException | None = None
         self._loaded = self._in_epoch = False
@@ -71,9 +71,9 @@ class Journal(XAICallback):
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {
-            "keeper": None,
+            "gate_set": None,
             "call": None,
-            "_witness": None,
+            "_tracker": None,
             "_best": None,
             "verdict_raised": None,
         }
@@ -90,7 +90,7 @@ class Journal(XAICallback):
         """
         self.stamp = stamp = Stamp(run_folder(trainer))
         function = str(getattr(trainer.state.fn, "value", ""))
-        self.keeper, self._best, self._loaded, self._in_epoch = None, None, False, False
+        self.gate_set, self._best, self._loaded, self._in_epoch = None, None, False, False
         self.state = {"run": self.state["run"]} if trainer.global_step and "run" in self.state else {}
 
         def begin() -> Call:
@@ -101,7 +101,7 @@ class Journal(XAICallback):
 
         self.call = on_first_rank(trainer, begin)
         stamp.run = self.call.run
-        self._witness = Witness(trainer, stamp)
+        self._tracker = WeightsTracker(trainer, stamp)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         pass  # `install_journal` opens it
@@ -118,14 +118,14 @@ class Journal(XAICallback):
         self._write(trainer)
 
     def _write(self, trainer: Trainer) -> None:
-        self._record.weights = self._witness.seen
+        self._record.weights = self._tracker.seen
         if trainer.is_global_zero:
             with sparing_training(trainer, f"The run's record could not be written to {self.stamp.folder}"):
                 write_call(self.stamp.folder, self._record)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._witness.epoch, self._record.trained = max(trainer.current_epoch - 1, 0), True
-        self._best = BestCheckpoint(self._witness, self.state, self.stamp.folder)
+        self._tracker.epoch, self._record.trained = max(trainer.current_epoch - 1, 0), True
+        self._best = BestCheckpoint(self._tracker, self.state, self.stamp.folder)
         self._join(trainer, self.state.get("run", self.stamp.run))
 
     def _follow_best(self) -> None:
@@ -140,19 +140,19 @@ class Journal(XAICallback):
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *batch: Any) -> None:
         self._follow_best()
-        self._in_epoch, self._witness.epoch = True, trainer.current_epoch
+        self._in_epoch, self._tracker.epoch = True, trainer.current_epoch
 
     def _end_epoch(self, trainer: Trainer) -> Observation:
-        self._in_epoch, trained = False, self._witness.end_epoch()
+        self._in_epoch, trained = False, self._tracker.end_epoch()
         self._follow_best()
-        if self.keeper is not None:
-            self.keeper.observe(trained)
-            if (last := self._witness.last) is not None:
-                self.keeper.check_names(replace(last, scalars=trained.scalars | last.scalars))
+        if self.gate_set is not None:
+            self.gate_set.observe(trained)
+            if (last := self._tracker.last) is not None:
+                self.gate_set.check_names(replace(last, scalars=trained.scalars | last.scalars))
         return trained
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._witness.start_pass()
+        self._tracker.start_pass()
         if trainer.state.fn != "fit":
             self._join(trainer, on_first_rank(trainer, lambda: self._run_of_the_weights(trainer)))
             best = facts_of(self.stamp.folder, self._record).best if trainer.is_global_zero else None
@@ -165,54 +165,54 @@ class Journal(XAICallback):
         return run_of_weights(self.stamp.folder, self.stamp.weights, self._record.number) or new_name()
 
     def on_validation_batch_start(self, trainer: Trainer, pl_module: LightningModule, *batch: Any) -> None:
-        self._witness.before_batch()
+        self._tracker.before_batch()
 
     def on_validation_batch_end(self, trainer: Trainer, pl_module: LightningModule, *batch: Any) -> None:
-        self._witness.after_batch()
+        self._tracker.after_batch()
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._follow_best()  # one may have been saved after the last step
-        if (observation := self._witness.end_pass()) is not None:
+        if (observation := self._tracker.end_pass()) is not None:
             self._record.last = observation
-            if self.keeper is not None and observation.trained:
-                self.keeper.observe(observation)
+            if self.gate_set is not None and observation.trained:
+                self.gate_set.observe(observation)
             self._write(trainer)
 
     def on_test_batch_end(self, trainer: Trainer, pl_module: LightningModule, *batch: Any) -> None:
-        self._witness.after_batch()
+        self._tracker.after_batch()
 
     on_test_start, on_test_end = on_validation_start, on_validation_end
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         call, trained = self._record, self._end_epoch(trainer)
-        call.last = final = self._witness.final(trained.scalars)
+        call.last = final = self._tracker.final(trained.scalars)
         if (best := call.best) is not None and self._best is not None:
             if on_first_rank(
                 trainer, lambda: best.step == final.step and best.weights in ("", final.weights)
             ):
                 call.best = final
-            elif self.keeper is not None and self.keeper.wants_best:
-                call.best = self._witness.close_on_checkpoint(best, self._best.path)
-        self._final_weights = self._witness.fingerprint()
+            elif self.gate_set is not None and self.gate_set.wants_best:
+                call.best = self._tracker.close_on_checkpoint(best, self._best.path)
+        self._final_weights = self._tracker.fingerprint()
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if self.call is None:
             return
-        call, keeper = self.call, self.keeper
-        if call.trained and call.last and (weights := self._witness.fingerprint()) != self._final_weights:
+        call, gate_set = self.call, self.gate_set
+        if call.trained and call.last and (weights := self._tracker.fingerprint()) != self._final_weights:
             why = "the weights were changed after training had ended. Call trainer.validate."
             call.last = Observation("val", call.last.epoch, call.last.step, weights, trained=True, unseen=why)
-            self._witness.seen.append(weights)
+            self._tracker.seen.append(weights)
         call.status, call.weights, self.call = (
             "failed" if is_tuning() else "finished",
-            self._witness.seen,
+            self._tracker.seen,
             None,
         )
         self.state = {"run": call.run}
         verdicts = None if is_tuning() else on_first_rank(trainer, lambda: self._conclude(trainer, call))
         try:
-            if keeper is not None:
-                keeper.conclude(verdicts)
+            if gate_set is not None:
+                gate_set.conclude(verdicts)
         except Exception as error:
             self.verdict_raised = error
             raise
@@ -220,7 +220,7 @@ class Journal(XAICallback):
     def _conclude(self, trainer: Trainer, call: Call) -> list[Verdict]:
         folder = self.stamp.folder
         if call.function == "fit" and not call.trained:  # as when a run that has ended is resumed
-            weights = self._witness.fingerprint()
+            weights = self._tracker.fingerprint()
             same = (
                 one
                 for one in earlier_calls(folder, call.number)
@@ -228,12 +228,16 @@ class Journal(XAICallback):
             )
             call.run = next((one.run for one in same), new_name())
         facts = facts_of(folder, call)
-        verdicts, finished = self.keeper.judge(facts) if self.keeper else ([], True)
+        verdicts, finished = self.gate_set.judge(facts) if self.gate_set else ([], True)
         with sparing_training(trainer, f"The verdict could not be written to {folder}") as failure:
             write_call(folder, call)
             standing = standing_failures(self._earlier_verdict, call, verdicts)
             write_verdicts(folder, call, [*verdicts, *standing], finished and not shares_folder(folder, call))
-        return self.keeper.judge(replace(facts, doubt=failure[0]))[0] if failure and self.keeper else verdicts
+        return (
+            self.gate_set.judge(replace(facts, doubt=failure[0]))[0]
+            if failure and self.gate_set
+            else verdicts
+        )
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         call, self.call = self.call, None
@@ -244,8 +248,8 @@ class Journal(XAICallback):
             with suppress(OSError):
                 write_call(self.stamp.folder, call)
                 write_verdicts(self.stamp.folder, call, [], finished=False)
-        if self.keeper is not None:
-            self.keeper.conclude(None)
+        if self.gate_set is not None:
+            self.gate_set.conclude(None)
 
 
 def journal_of(trainer: Trainer) -> Journal | None:

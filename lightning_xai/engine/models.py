@@ -51,7 +51,7 @@ def _direct_route(root: nn.Module, inputs: Any) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Course:
+class ScoresPath:
     """How a step has come from its inputs to its scores.
 
     Attributes:
@@ -84,7 +84,7 @@ class Course:
         inputs: Value | None,
         label_fields: frozenset[Value],
         size: int,
-    ) -> "Course":
+    ) -> "ScoresPath":
         """Read it off a trace. `decisions` are the places in it at which the step has decided on them."""
         key = inputs and inputs.key
         start = next((value for value in scores.ancestors() if value.key == key), None)
@@ -107,7 +107,7 @@ class Course:
         reached = {value for end in ends for value in end.ancestors(lambda value: value is start)}
         fields = [value for value in trace.fields if value in reached and value is not start]
         extras = [value for value in fields if value.shape[:1] == (size,)]
-        return Course(
+        return ScoresPath(
             scores,
             arrange,
             count,
@@ -154,10 +154,20 @@ class StepModels:
         self._routes: dict[int, Route] = {}
 
     def model(
-        self, course: Course | None, inputs: Any, layout: Layout, rows: Any, scores: Tensor, task: Task
+        self,
+        scores_path: ScoresPath | None,
+        inputs: Any,
+        layout: Layout,
+        rows: Any,
+        scores: Tensor,
+        task: Task,
     ) -> TaskModel:
         """Return the function for some `rows` of a batch, which have these `inputs` and `scores`."""
-        along = course if self._forward is None and course is not None and course.start is not None else None
+        along = (
+            scores_path
+            if self._forward is None and scores_path is not None and scores_path.start is not None
+            else None
+        )
         extras = tuple(take(value.content, rows) for value in along.extras) if along else ()
         base, key = replace(self.base, extras=extras, layout=layout), along.key if along else 0
         return self.checked(key, partial(self._route, along, base, inputs, scores), base, task)
@@ -173,19 +183,19 @@ class StepModels:
         shared: dict[str, Any] = vars(base) | {"call": partial(_Checked(self._routes[key]), self._root)}
         return TaskModel(**shared, task=task)
 
-    def _route(self, course: Course | None, base: Predictor, inputs: Any, scores: Tensor) -> Route:
+    def _route(self, scores_path: ScoresPath | None, base: Predictor, inputs: Any, scores: Tensor) -> Route:
         if kind_of(inputs) == "other":
             raise ValueError("its inputs are neither one tensor with a row per sample nor a list of texts")
         if self._forward is not None:
             return first_faithful([partial(forward_route, self._forward)], base, inputs, scores)
-        if course is None:
+        if scores_path is None:
             try:
                 return first_faithful([_direct_route], base, inputs, scores)
             except ValueError as error:
                 raise ValueError("the step's way from the inputs to the logits leaves torch") from error
-        replay = course.replay(self._root)
-        links = [value.name for value in course.shared if value.shape and not value.floating]
-        if links or (replay.path.picks_rows and replay.size != course.size):
+        replay = scores_path.replay(self._root)
+        links = [value.name for value in scores_path.shared if value.shape and not value.floating]
+        if links or (replay.path.picks_rows and replay.size != scores_path.size):
             by = f", through {' and '.join(map(repr, links))}" if links else ""
             raise ValueError(f"a sample's prediction depends on the other samples of its batch{by}")
-        return first_faithful(replay.variants(), base, inputs, scores, replay.path.halved)
+        return first_faithful(replay.variants(), base, inputs, scores, replay.path.half_precision)

@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from lightning_xai.engine.models import Course, StepModels
+from lightning_xai.engine.models import ScoresPath, StepModels
 from lightning_xai.engine.picking import BatchCopy, inputs_of, other_inputs, per_sample
 from lightning_xai.engine.reading import Reading
 from lightning_xai.engine.settings import Settings
 from lightning_xai.engine.step import Step
 from lightning_xai.model.capture.graph import Trace
 from lightning_xai.model.capture.replay import Route
-from lightning_xai.model.devices import Courier
+from lightning_xai.model.devices import HostTransfer
 from lightning_xai.model.forward import call_forward
 from lightning_xai.model.inputs import Layout, take
 from lightning_xai.records.ledger import IGNORED_LABEL
@@ -27,7 +27,7 @@ from lightning_xai.tasks.classification.rules import logit
 from lightning_xai.tasks.detection import following as detection
 from lightning_xai.tasks.detection.boxes import SCORE
 from lightning_xai.tasks.detection.task import Detection
-from lightning_xai.tasks.following import Clues, Followed
+from lightning_xai.tasks.following import Followed, TracedStep
 from lightning_xai.tasks.regression import following as regression
 from lightning_xai.tasks.segmentation import following as segmentation
 from lightning_xai.tasks.segmentation.task import Segmentation
@@ -36,14 +36,16 @@ from lightning_xai.tasks.wrapping import task_named
 _COMPARED_BOXES = 3
 
 
-def clues_of(trace: Trace, before: BatchCopy, output: Any, root: nn.Module, settings: Settings) -> Clues:
+def traced_step(
+    trace: Trace, before: BatchCopy, output: Any, root: nn.Module, settings: Settings
+) -> TracedStep:
     """Return what is known of a step."""
     inputs, sides = before.inputs, Counter(one.shape[0] for one in trace.fields if one.shape)
     listed = isinstance(inputs.content, list) and all(getattr(one, "ndim", 3) == 3 for one in inputs.content)
     size = inputs.count if inputs.value or listed else next(iter(sides.most_common(1)), (None,))[0]
     returned = trace.find(output["logits"]) if isinstance(output, Mapping) and "logits" in output else None
     picked = settings.reader.labels is not None
-    return Clues(
+    return TracedStep(
         trace,
         size or 1,
         inputs.value,
@@ -64,11 +66,11 @@ def _refuse(why: str) -> Route:
 class OtherTasks:
     """Reads one step."""
 
-    clues: Clues
+    traced: TracedStep
     before: BatchCopy
     settings: Settings
     models: StepModels
-    courier: Courier
+    transfer: HostTransfer
 
     def step(self, name: str) -> Step:
         """Return what it has judged."""
@@ -76,46 +78,48 @@ class OtherTasks:
             return self._of_forward(name)
         if name == "detection":
             return self._of_detector()
-        found, clues = self._follow(name), self.clues
+        found, traced = self._follow(name), self.traced
         assert found.value is not None
         given = self.settings.reader.inputs is not None
         others = (
             found.label_fields if found.value.fields - found.label_fields else frozenset()
         )  # a series is both
-        inputs = inputs_of(found.value, self.before.inputs, given, others, clues.size)
-        course = Course.of(
-            clues.trace,
+        inputs = inputs_of(found.value, self.before.inputs, given, others, traced.size)
+        scores_path = ScoresPath.of(
+            traced.trace,
             found.value,
             found.arrange,
-            clues.size,
+            traced.size,
             (),
             inputs.value,
             found.label_fields,
-            clues.size,
+            traced.size,
         )
         outputs = found.task.logits(found.scores) if isinstance(found.task, Segmentation) else found.scores
 
         def model(samples: Any, layout: Layout) -> TaskModel:
-            if found.obstacle or course.start is None:
+            if found.obstacle or scores_path.start is None:
                 why = found.obstacle or "the step's way from the inputs to the predictions leaves torch"
                 return self.models.checked(0, partial(_refuse, why), self.models.base, found.task)
-            return self.models.model(course, samples, layout, slice(None), found.scores, found.task)
+            return self.models.model(scores_path, samples, layout, slice(None), found.scores, found.task)
 
-        step = self._step(found, outputs, inputs.content, course.key, model)
+        step = self._step(found, outputs, inputs.content, scores_path.key, model)
         return replace(
-            step, other_inputs=other_inputs(course.extras, found.label_fields, self.settings.reader)
+            step, other_inputs=other_inputs(scores_path.extras, found.label_fields, self.settings.reader)
         )
 
     def _follow(self, name: str) -> Followed:
         if name == "detection":
-            return detection.follow(self.clues, self.before.labels.content if self.clues.picked else None)[0]
+            return detection.follow(self.traced, self.before.labels.content if self.traced.picked else None)[
+                0
+            ]
         found = (
-            regression.follow(self.clues)
+            regression.follow(self.traced)
             if name == "regression"
-            else segmentation.follow(self.clues, self.settings.outputs)
+            else segmentation.follow(self.traced, self.settings.outputs)
         )
-        if self.clues.picked and not (
-            self.clues.labels and self.clues.labels.is_field
+        if self.traced.picked and not (
+            self.traced.labels and self.traced.labels.is_field
         ):  # the user makes others
             return replace(found, labels=self._given_labels(found.task, found.scores))
         return found
@@ -127,7 +131,7 @@ class OtherTasks:
             if before.labels.content is None
             else before.labels.content
         )
-        labels = task.labels(given, self.clues.size, "labels")
+        labels = task.labels(given, self.traced.size, "labels")
         if ignored is not None and task.name != "detection":
             labels = labels.masked_fill(
                 labels == ignored, np.nan if labels.is_floating_point() else IGNORED_LABEL
@@ -142,12 +146,12 @@ class OtherTasks:
         key: int,
         model: Callable[[Any, Layout], TaskModel],
     ) -> Step:
-        size, task = self.clues.size, found.task
-        self.courier.wait_for(outputs)
+        size, task = self.traced.size, found.task
+        self.transfer.wait_for(outputs)
         predicted = task.predict(outputs) if found.predicted is None else found.predicted
-        results = task.columns(outputs, found.labels, predicted, self.courier.fetch)
+        results = task.columns(outputs, found.labels, predicted, self.transfer.fetch)
         samples = per_sample(inputs.as_subclass(Tensor) if isinstance(inputs, Tensor) else inputs, size)
-        layout = Layout.of(samples, self.clues.root)
+        layout = Layout.of(samples, self.traced.root)
         reading = Reading.of(layout.standard(samples), found.labels, self.before.columns.read(), None)
         return Step(
             reading,
@@ -164,9 +168,9 @@ class OtherTasks:
         )
 
     def _of_detector(self) -> Step:
-        clues, models = self.clues, self.models
+        traced, models = self.traced, self.models
         found, call, least_score = detection.follow(
-            clues, self.before.labels.content if clues.picked else None
+            traced, self.before.labels.content if traced.picked else None
         )
         if call is None or found.obstacle:
             why = found.obstacle or "no module of the step returns the boxes that it judges"
@@ -177,7 +181,7 @@ class OtherTasks:
                 0,
                 lambda *_: models.checked(0, partial(_refuse, why), models.base, found.task),
             )
-        route, images, extras = detection.route_of(call, clues, least_score)
+        route, images, extras = detection.route_of(call, traced, least_score)
         inputs = [one.content for one in images] if route.apart else images[0].content
         key = hash((call.name, least_score))
 
@@ -188,7 +192,7 @@ class OtherTasks:
 
             def faithful() -> Route:
                 with base.observed():
-                    again = replace(base, call=partial(route, clues.root))(take(samples, slice(None)))
+                    again = replace(base, call=partial(route, traced.root))(take(samples, slice(None)))
                 best = (one[:, :_COMPARED_BOXES, SCORE].clamp_min(0) for one in (again, found.scores))
                 return route if base.agree(*best) else _refuse("calling the detector again gives other boxes")
 

@@ -96,8 +96,8 @@ class Publisher:
     ) -> None:
         """Write the data of a pass. Runs on rank 0."""
         with self._storing(current.stage, current.epoch):
-            said = report.findings | {name: f"{name} did not run: {why}" for name, why in faults.items()}
-            ordered = sorted(said.items(), key=lambda item: ALARM not in item[0])
+            sentences = report.findings | {name: f"{name} did not run: {why}" for name, why in faults.items()}
+            ordered = sorted(sentences.items(), key=lambda item: ALARM not in item[0])
             lines = [Thumbnail(None, [line], "wrong" if ALARM in name else "plain") for name, line in ordered]
             pages.add_overview(f"{current.stage}/findings", f"Findings, epoch {current.epoch}", lines)
             stored = StoredPass(

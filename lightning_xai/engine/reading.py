@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lightning_xai.maskers.regions import region_mask
-from lightning_xai.model.devices import Courier
+from lightning_xai.model.devices import HostTransfer
 from lightning_xai.model.inputs import kind_of, map_shape, take
 from lightning_xai.records.columns import as_column, as_ids, check_length, to_numpy
 from lightning_xai.records.ledger import CORE_COLUMNS
@@ -226,7 +226,7 @@ class BatchReader:
         used = {*known} - {*_USUAL_KEYS["labels"]} | {self.ids, self.groups, *self.attributes.values()}
         return inputs is not None and all(own is inputs or name in used for name, own in fields.items())
 
-    def columns(self, batch: Any, courier: Courier) -> Columns:
+    def columns(self, batch: Any, transfer: HostTransfer) -> Columns:
         """Copy the ids, groups, attributes and regions out of a batch.
 
         They are there after the next fetch.
@@ -234,7 +234,7 @@ class BatchReader:
 
         def column(selector: Selector | None, argument: str) -> Any:
             values = None if selector is None else pick(batch, selector, argument)
-            return courier.later(values) if isinstance(values, Tensor) else copy.copy(values)
+            return transfer.later(values) if isinstance(values, Tensor) else copy.copy(values)
 
         regions = {
             name: copy.deepcopy(pick(batch, region, "regions"))

@@ -9,7 +9,7 @@ import pyarrow as pa
 from torch import Tensor
 
 from lightning_xai.engine.datasets import found_names
-from lightning_xai.engine.faults import Fault, Turns
+from lightning_xai.engine.faults import Fault, PassStatus
 from lightning_xai.engine.identity import Order, number_twins
 from lightning_xai.engine.observer import BaseObserver, observers_of
 from lightning_xai.engine.passes import Pass
@@ -19,7 +19,7 @@ from lightning_xai.engine.stages import Stage, batch_count
 from lightning_xai.engine.step import Step
 from lightning_xai.engine.subsets import Subset, spread
 from lightning_xai.functional.discovery.properties import input_properties
-from lightning_xai.model.devices import Courier
+from lightning_xai.model.devices import HostTransfer
 from lightning_xai.model.fingerprints import sample_fingerprints
 from lightning_xai.records.columns import id_keys, positions_in, repeated, scramble
 from lightning_xai.records.ledger import NAMED, SAMPLES, TASK_COLUMNS, LedgerBuilder, column, stack
@@ -52,7 +52,7 @@ class Recording:
     Attributes:
         current: The pass as it stands.
         stage: What it is about.
-        turns: How each callback has fared in it.
+        status: How each callback has fared in it.
         judged: Whether a step has done more with its scores than to compute them.
         refusal: Why its steps show no predictions, if they do not.
     """
@@ -60,7 +60,7 @@ class Recording:
     def __init__(self, current: Pass, stage: Stage, loader_name: str) -> None:
         self._loader_name = loader_name
         self.current, self.stage = current, stage
-        self.turns = Turns()
+        self.status = PassStatus()
         self.judged = False
         self.refusal: ValueError | None = None
         self._batches = 0
@@ -69,7 +69,7 @@ class Recording:
         self._subsets: dict[str, Subset] = {}
         self._measured: dict[str, LedgerBuilder] = defaultdict(LedgerBuilder)
 
-    def record(self, step: Step, model: TaskModel | None, courier: Courier) -> list[Batch]:
+    def record(self, step: Step, model: TaskModel | None, transfer: HostTransfer) -> list[Batch]:
         """Add a batch's rows, and return its real samples.
 
         For a model, images of one size are a batch each.
@@ -92,15 +92,17 @@ class Recording:
         if model is None or not isinstance(inputs, list) or not isinstance(inputs[0], Tensor):
             if len(rows) < len(real):
                 step, positions, model = step.select(rows), positions[rows], model and model.rows(rows)
-            return [self._add(step, positions, model, courier)]
+            return [self._add(step, positions, model, transfer)]
         batches = []
         for alike in (np.array(list(own)) for _, own in groupby(rows, lambda row: inputs[row].shape)):
             part = step.select(alike)
             part = replace(part, reading=replace(part.reading, inputs=stack_inputs(part.reading.inputs)))
-            batches.append(self._add(part, positions[alike], model.rows(alike), courier))
+            batches.append(self._add(part, positions[alike], model.rows(alike), transfer))
         return batches
 
-    def _add(self, step: Step, positions: np.ndarray, model: TaskModel | None, courier: Courier) -> Batch:
+    def _add(
+        self, step: Step, positions: np.ndarray, model: TaskModel | None, transfer: HostTransfer
+    ) -> Batch:
         self._batches += 1
         reading, settings, key = step.reading, self.current.settings, hash((step.key, step.task))
         if model is not None:
@@ -136,7 +138,7 @@ class Recording:
             positions,
             step.size,
             (self.current.trainer.global_rank, key, self._batches),
-            courier,
+            transfer,
             step.task,
             step.predicted,
         )
@@ -192,7 +194,7 @@ class Recording:
             rows.build(),
             {owner: builder.build() for owner, builder in measured.items()},
             {name: reservoir.bare() for name, reservoir in current.reservoirs.items()},
-            self.turns.faults,
+            self.status.faults,
             current.task,
             current.class_names,
             current.has_pictures,
@@ -205,7 +207,7 @@ class Recording:
         """Gather all ranks' rows and kept samples into the pass. Return whether it is whole and not empty."""
         current = self.current
         shares = collect(current.trainer, self._share)
-        self.turns.faults, whole = on_first_rank(current.trainer, lambda: self._merge(shares, recorder))
+        self.status.faults, whole = on_first_rank(current.trainer, lambda: self._merge(shares, recorder))
         if whole is None:
             return False
         self.judged = whole.judged
@@ -222,7 +224,9 @@ class Recording:
         return True
 
     def _merge(self, shares: list[_Share], recorder: str) -> tuple[dict[str, Fault], _Share | None]:
-        faults = self.turns.faults = {name: fault for share in shares for name, fault in share.faults.items()}
+        faults = self.status.faults = {
+            name: fault for share in shares for name, fault in share.faults.items()
+        }
         shares = [share for share in shares if len(share.rows)]
         if not shares or recorder in faults:
             return faults, None
@@ -246,7 +250,7 @@ class Recording:
 
     def _join(self, shares: list[_Share]) -> pa.Table:
         tables = [stack([share.rows for share in shares])]
-        for owner in {name for share in shares for name in share.measured} - self.turns.faults.keys():
+        for owner in {name for share in shares for name in share.measured} - self.status.faults.keys():
             own = stack([share.measured[owner] for share in shares if owner in share.measured])
             if _DRAW in own.column_names:
                 size = next(one.subset for one in observers_of(self.current.trainer) if one.name == owner)

@@ -9,7 +9,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from lightning_xai.model.devices import Courier
+from lightning_xai.model.devices import HostTransfer
 from lightning_xai.model.inputs import take
 from lightning_xai.records.columns import scramble
 from lightning_xai.records.ledger import strata
@@ -70,7 +70,7 @@ class Batch:
         positions: Where they stand in the pass.
         size: How many the step's batch had.
         origin: The rank, the key of `verified` among its `Pass.models`, and the number of the batch.
-        courier: Copies what is kept of it to the host, where it is by the end of the pass.
+        transfer: Copies what is kept of it to the host, where it is by the end of the pass.
         task: What the logits and the labels mean.
         predicted: The predictions of a task other than classification.
         shown: The rows that have a preview, or that a gallery may show.
@@ -89,7 +89,7 @@ class Batch:
     positions: np.ndarray
     size: int
     origin: tuple[int, int, int]
-    courier: Courier
+    transfer: HostTransfer
     task: Task
     predicted: Tensor | None
     shown: set[int] = field(default_factory=set, repr=False)
@@ -143,8 +143,8 @@ class Batch:
             if true is None
             else Marks(
                 self.task.name,
-                self.courier.later(true),
-                self.courier.later(guessed),
+                self.transfer.later(true),
+                self.transfer.later(guessed),
                 getattr(self.task, "each", False),
             )
         )
@@ -156,7 +156,7 @@ class Batch:
         if (
             key := (row, to_show and (small is not inputs or (row, True) in self._copies))
         ) not in self._copies:
-            self._copies[key] = self.courier.later(small)
+            self._copies[key] = self.transfer.later(small)
         return self._copies[key]
 
     def _marks_of(self, row: int) -> Marks | None:
@@ -178,10 +178,10 @@ class Batch:
             float(results.confidence[row]),
             float(results.loss[row]),
             self.kept_inputs(row, to_show),
-            self.courier.later(self.labels[row]) if self.task.graded and not to_show else None,
+            self.transfer.later(self.labels[row]) if self.task.graded and not to_show else None,
             self._marks_of(row),
-            {name: self.courier.later(mask[row]) for name, mask in regions.items()},
-            tuple(self.courier.later(extra[row]) for extra in extras),
+            {name: self.transfer.later(mask[row]) for name, mask in regions.items()},
+            tuple(self.transfer.later(extra[row]) for extra in extras),
             notes,
             rank,
             model,

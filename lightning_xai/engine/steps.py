@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.nn import CrossEntropyLoss, NLLLoss
 
 from lightning_xai.engine.compat import step_compiler
-from lightning_xai.engine.models import Course, StepModels
-from lightning_xai.engine.other_tasks import OtherTasks, clues_of
+from lightning_xai.engine.models import ScoresPath, StepModels
+from lightning_xai.engine.other_tasks import OtherTasks, traced_step
 from lightning_xai.engine.picking import (
     BatchCopy,
     Labels,
@@ -31,7 +31,7 @@ from lightning_xai.engine.settings import Settings
 from lightning_xai.engine.step import Step
 from lightning_xai.model.capture.graph import Trace
 from lightning_xai.model.capture.tracer import Tracer
-from lightning_xai.model.devices import Courier
+from lightning_xai.model.devices import HostTransfer
 from lightning_xai.model.inputs import Layout
 from lightning_xai.records.ledger import CLASSIFICATION, IGNORED_LABEL
 from lightning_xai.tasks.classification.following import (
@@ -60,7 +60,7 @@ class StepReader:
     Attributes:
         root: The user's module.
         tasks: The task of each loader, once one of its steps has shown it.
-        courier: Moves all that is needed of a batch to the host at once.
+        transfer: Moves all that is needed of a batch to the host at once.
     """
 
     def __init__(self, trainer: Trainer, settings: Settings) -> None:
@@ -69,7 +69,7 @@ class StepReader:
         self._outputs: dict[int, dict[str, Outputs]] = defaultdict(dict)  # by loader
         self.tasks: dict[int, str] = {}
         self._following: _Following | None = None
-        self._trace, self.courier = Trace(), Courier()
+        self._trace, self.transfer = Trace(), HostTransfer()
         self._before: BatchCopy | None = None
 
     def _follow(self, loader: int) -> _Following:
@@ -88,7 +88,7 @@ class StepReader:
             self._following = self._follow(loader)
         tracer = self._following.tracer
         reader = self._settings.reader
-        columns = None if batch is None else reader.columns(batch, self.courier)
+        columns = None if batch is None else reader.columns(batch, self.transfer)
         self._trace = tracer.start(batch, self.tasks.get(loader, self._settings.task) != CLASSIFICATION)
         if columns is not None:
             # The selectors are followed too, which shows where the step computes the same.
@@ -126,17 +126,17 @@ class StepReader:
         trace = following.tracer.complete(batch if fetched else None)
         if before is None or fetched:
             fields = (Picked.of(one, trace) for one in self._fields(batch))
-            before = BatchCopy(batch, settings.reader.columns(batch, self.courier), *fields)
+            before = BatchCopy(batch, settings.reader.columns(batch, self.transfer), *fields)
         if self._trainer.predicting or getattr(self._trainer.lightning_module, "lacks_labels", False):
             return self._classified(following, trace, before, output, has_labels=False)
         if (task := self.tasks.get(following.loader, settings.task)) != CLASSIFICATION:
-            clues = clues_of(trace, before, output, self.root, settings)
-            if (task := self.tasks.setdefault(following.loader, task or task_of(clues))) != CLASSIFICATION:
-                return OtherTasks(clues, before, settings, following.models, self.courier).step(task)
+            traced = traced_step(trace, before, output, self.root, settings)
+            if (task := self.tasks.setdefault(following.loader, task or task_of(traced))) != CLASSIFICATION:
+                return OtherTasks(traced, before, settings, following.models, self.transfer).step(task)
             try:
                 return self._classified(following, trace, before, output)
             except ValueError:
-                check_self_supervised(clues)
+                check_self_supervised(traced)
                 raise
         self.tasks[following.loader] = CLASSIFICATION
         return self._classified(following, trace, before, output)
@@ -159,8 +159,8 @@ class StepReader:
         if not has_labels and settings.task not in (None, CLASSIFICATION):
             raise ValueError(f"Samples without labels are for classifiers, and this is {settings.task}.")
         found = following.finder.find(trace, before, output)
-        self.courier.wait_for(found.scores)
-        scores, predicted, judged, given = self.courier.fetch(
+        self.transfer.wait_for(found.scores)
+        scores, predicted, judged, given = self.transfer.fetch(
             found.scores, found.classes, found.labels and found.labels.content, before.labels.content
         )
         head, count = found.head, len(scores)
@@ -190,11 +190,11 @@ class StepReader:
         reading = Reading.of(
             layout.standard(samples), classes, before.columns.read(), None if whole else rows
         )
-        course = None
+        scores_path = None
         if head is not None:
             arrange = partial(as_matrix, width=head.scores.width, transposed=head.scores.transposed)
             orders = [one.order for one in head.decisions]
-            course = Course.of(
+            scores_path = ScoresPath.of(
                 trace,
                 head.scores.value,
                 arrange,
@@ -212,12 +212,14 @@ class StepReader:
             rows,
             size,
             judged=head is None or bool(head.judgements or head.rivals),
-            other_inputs=other_inputs(course.extras if course else (), labels.fields, settings.reader),
+            other_inputs=other_inputs(
+                scores_path.extras if scores_path else (), labels.fields, settings.reader
+            ),
             has_labels=has_labels,
-            key=course.key if course else 0,
+            key=scores_path.key if scores_path else 0,
             model=partial(
                 following.models.model,
-                course,
+                scores_path,
                 reading.inputs,
                 layout,
                 slice(None) if whole else rows,
@@ -242,9 +244,9 @@ def _predictions_as_labels(
 ) -> Labels:
     """Return the predictions in the place of the labels that a batch lacks. Logits may be `promised`."""
     head, rule, logits = found.head, found.task.rule, found.task.logits(scores)
-    said = settings.task or settings.outputs or settings.threshold or settings.reader.class_names
+    declared = settings.task or settings.outputs or settings.threshold or settings.reader.class_names
     shown = found.task.outputs == "probabilities" or (head and (head.scores.squash or head.decisions))
-    if not (said or shown or (promised and scores.shape[1] > 1)):
+    if not (declared or shown or (promised and scores.shape[1] > 1)):
         raise ValueError(
             "Without labels, nothing says whether the step's numbers are logits or quantities. For logits, "
             "pass Recorder(task='classification')."

@@ -51,7 +51,7 @@ def lasting_copy(values: Tensor) -> Tensor:
     return _lasting(values).copy_(values.detach())
 
 
-class Courier:
+class HostTransfer:
     """Brings tensors to the host along with the next ones that are needed there.
 
     Attributes:

@@ -118,7 +118,7 @@ def _gradients(scores: Tensor, sources: Sequence[Tensor]) -> Sequence[Tensor | N
 
 def _scaled(model: Predictor, logits: Tensor, objective: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
     """Return the objective times a factor per sample that keeps its gradient in float16, and the factors."""
-    if not model.is_halved:
+    if not model.is_half_precision:
         return objective(logits), logits.new_ones(len(logits))
     with torch.enable_grad():
         (slopes,) = torch.autograd.grad(objective(leaf := logits.detach().requires_grad_()).sum(), leaf)

@@ -53,7 +53,7 @@ class Predictor:
         return next((parameter for parameter in parameters if parameter.is_floating_point()), None)
 
     @property
-    def is_halved(self) -> bool:
+    def is_half_precision(self) -> bool:
         """Whether it computes in 16 bits, by its weights or by autocast."""
         weight = self.weight
         with self.precision():
@@ -150,7 +150,7 @@ class Predictor:
     def agree(self, found: Tensor, expected: Tensor) -> bool:
         """Compare two of its outputs, up to the rounding that another batch size or kernel brings."""
         return same_outputs(
-            found, expected, HALF_ROUNDING if self.is_halved else 1e-3 if found.is_cpu else 1e-2
+            found, expected, HALF_ROUNDING if self.is_half_precision else 1e-3 if found.is_cpu else 1e-2
         )
 
 

@@ -30,20 +30,25 @@ def confusions(rows: pa.Table, class_names: Sequence[str], explained: np.ndarray
     usual = wrong.mean() / (len(names) - 1)
     # Between the count and the share, so that neither a large class nor a tiny one leads for its size alone.
     for place in np.argsort(-counts / np.sqrt(sizes[pairs // len(names)]), kind="stable")[:_LISTED]:
-        true, said = divmod(int(pairs[place]), len(names))
+        true, predicted = divmod(int(pairs[place]), len(names))
         own = labels == true
-        share, low, high = rate(predictions[own] == said, None if groups is None else groups[own])
+        share, low, high = rate(predictions[own] == predicted, None if groups is None else groups[own])
         lines.append(
-            {"true": names[true], "predicted": names[said], "count": int(counts[place])}
+            {"true": names[true], "predicted": names[predicted], "count": int(counts[place])}
             | {"share": share, "share_low": low, "share_high": high}
         )
         alarming = low > max(_ALARMING_SHARE, _ALARMING_RATIO * usual) and counts[place] >= _LEAST_COUNT
-        alarming &= not explained[own & (predictions == said)].all()
-        if (alarming or not told) and len(told) < _NAMED and (pair := frozenset((true, said))) not in told:
-            sentence = f"{names[true]} is taken for {names[said]} in {share:.0%} of {sizes[true]:,}"
-            if back := np.count_nonzero((labels == said) & (predictions == true)):
+        alarming &= not explained[own & (predictions == predicted)].all()
+        if (
+            (alarming or not told)
+            and len(told) < _NAMED
+            and (pair := frozenset((true, predicted))) not in told
+        ):
+            sentence = f"{names[true]} is taken for {names[predicted]} in {share:.0%} of {sizes[true]:,}"
+            if back := np.count_nonzero((labels == predicted) & (predictions == true)):
                 sentence += (
-                    f", and {names[said]} for {names[true]} in {back / sizes[said]:.0%} of {sizes[said]:,}"
+                    f", and {names[predicted]} for {names[true]} in {back / sizes[predicted]:.0%} of "
+                    f"{sizes[predicted]:,}"
                 )
             report.findings[f"{ALARM * bool(alarming)}confusion_{len(told)}"] = (
                 f"{'Class ' * names[true].isdecimal()}{sentence}."

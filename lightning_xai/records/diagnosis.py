@@ -33,19 +33,19 @@ def diagnose(rows: pa.Table, class_names: Sequence[str]) -> Diagnosis:
         np.bincount(labels, minlength=len(class_names)),
         group_codes(ledger.groups(rows), len(rows)),
     )
-    said = np.bincount(predictions[predictions >= 0], minlength=len(counts))
+    times_predicted = np.bincount(predictions[predictions >= 0], minlength=len(counts))
     if len(rows) < _LEAST_SAMPLES or np.count_nonzero(counts) < 2:
         return Diagnosis({}, np.zeros(len(rows), bool))
-    favourite, largest = int(said.argmax()), int(counts.argmax())
+    favourite, largest = int(times_predicted.argmax()), int(counts.argmax())
     others = labels != favourite
-    if said[favourite] >= _COLLAPSED * len(rows) and right[others].mean() < 0.1:
+    if times_predicted[favourite] >= _COLLAPSED * len(rows) and right[others].mean() < 0.1:
         sentence = (
             f"The model has collapsed: it says {class_names[favourite]} for "
-            f"{said[favourite] / len(rows):.1%} of the samples, and {counts[favourite] / len(rows):.1%} are "
-            "that."
+            f"{times_predicted[favourite] / len(rows):.1%} of the samples, and "
+            f"{counts[favourite] / len(rows):.1%} are that."
         )
         return Diagnosis({"collapse": sentence}, np.ones(len(rows), bool))
-    chance, (accuracy, low, _) = float(counts @ said) / len(rows) ** 2, rate(right, groups)
+    chance, (accuracy, low, _) = float(counts @ times_predicted) / len(rows) ** 2, rate(right, groups)
     balanced = np.mean(np.bincount(labels, right)[np.flatnonzero(counts)] / counts[counts > 0])
     classes = np.count_nonzero(counts)
     if low <= chance and balanced < 1 / classes + 0.15 * (1 - 1 / classes):
@@ -55,7 +55,7 @@ def diagnose(rows: pa.Table, class_names: Sequence[str]) -> Diagnosis:
         return Diagnosis({"chance": sentence}, np.ones(len(rows), bool))
     recall = rates(right, labels, len(counts), groups)
     # Wrong labels leave a class's share of the predictions as it is. Leaning towards a large class does not.
-    shortfall = (counts - said) / np.sqrt(np.maximum(np.bincount(labels, ~right, len(counts)), 1))
+    shortfall = (counts - times_predicted) / np.sqrt(np.maximum(np.bincount(labels, ~right, len(counts)), 1))
     rare = (counts > 0) & (counts * _IMBALANCED <= counts[largest]) & (shortfall > ndtri(1 - 0.025 / classes))
     worst = [
         int(one) for one in np.argsort(recall.value) if rare[one] and recall.high[one] < recall.value[largest]

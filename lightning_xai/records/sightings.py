@@ -143,7 +143,7 @@ def tallied(before: Sightings | None, singles: list[Sightings]) -> Sightings:
 
 
 @dataclass(frozen=True)
-class Copies:
+class SampleSignatures:
     """What tells whether samples are copies: a signature each, and a hash of the whole input."""
 
     ids: pa.Array
@@ -172,13 +172,13 @@ class MeanSignatures:
     """
 
     def __init__(self) -> None:
-        self.copies: Copies | None = None
+        self.copies: SampleSignatures | None = None
         self.augmented, self.wants_more, self._views = False, True, np.zeros(0, np.float32)
         self.refound: float | None = None
 
-    def add(self, parts: list[Copies]) -> None:
+    def add(self, parts: list[SampleSignatures]) -> None:
         """Take in some sightings."""
-        old = self.copies or Copies(None, parts[0].signatures[:0], parts[0].hashes[:0])
+        old = self.copies or SampleSignatures(None, parts[0].signatures[:0], parts[0].hashes[:0])
         rows, ids = _rows_of(concatenate([one.ids for one in parts]), old.ids)
         means, hashes, self._views = (
             _grown(one, len(ids)) for one in (old.signatures, old.hashes, self._views)
@@ -199,4 +199,4 @@ class MeanSignatures:
             self.refound = _refound(np.concatenate(again))
         grew = len(ids) > len(old.hashes)
         self.wants_more = grew or bool(np.median(self._views) < (_MOST_VIEWS if self.augmented else 2))
-        self.copies = Copies(ids, means, hashes)
+        self.copies = SampleSignatures(ids, means, hashes)

@@ -12,7 +12,7 @@ from scipy.special import comb
 
 from lightning_xai.stats.threads import one_blas_thread
 
-Estimate = tuple[np.ndarray, np.ndarray]  # (games, players): the values, and their variances
+Values = tuple[np.ndarray, np.ndarray]  # (games, players): the values, and their variances
 
 _SIZE_TERMS, _PAIRS_PER_TERM, _MOST_THREES = 3, 5, 400
 
@@ -39,7 +39,7 @@ class Exact:
         weights, sizes = 1 / (players * comb(players - 1, np.arange(players))), self.masks.sum(1)[:, None]
         self._shares = np.where(self.masks, weights[sizes - 1], -weights[sizes])
 
-    def solve(self, worths: np.ndarray, totals: np.ndarray) -> Estimate:
+    def solve(self, worths: np.ndarray, totals: np.ndarray) -> Values:
         """Return the values, from (games, masks) worths and each game's total, both less that of none."""
         with one_blas_thread():
             values = worths @ self._shares + totals[:, None] / self.masks.shape[1]
@@ -75,7 +75,7 @@ class Regression:
         self._design = np.hstack(terms)
         self._plain = self._influence(self._design)
 
-    def solve(self, worths: np.ndarray, totals: np.ndarray) -> Estimate:
+    def solve(self, worths: np.ndarray, totals: np.ndarray) -> Values:
         """As in `Exact`. Only a single game gets terms of its own, for the threes."""
         pairs, players = self._signs.shape
         wanted = worths[:, :pairs] - worths[:, pairs:] - totals[:, None] * self._share.T
@@ -96,7 +96,7 @@ class Regression:
             ridge = 1e-10 * gram.trace() / len(gram) * np.eye(len(gram))  # the players' terms sum to 0
             return np.asarray(np.linalg.inv(gram + ridge) @ weighted.T)
 
-    def _fit(self, design: np.ndarray, influence: np.ndarray, wanted: np.ndarray) -> Estimate:
+    def _fit(self, design: np.ndarray, influence: np.ndarray, wanted: np.ndarray) -> Values:
         """Return the players' coefficients, and their variances by leaving each pair out (HC3)."""
         own = influence[: self._signs.shape[1]]
         own, leverage = own - own.mean(0), np.einsum("ij,ji->i", design, influence)
@@ -114,9 +114,7 @@ def plan_for(players: int, count: int, generator: np.random.Generator) -> Plan:
     return Exact(players) if 2**players - 2 <= count else Regression(players, count, generator)
 
 
-def some_games(
-    bases: np.ndarray, changes: np.ndarray, count: int, generator: np.random.Generator
-) -> Estimate:
+def some_games(bases: np.ndarray, changes: np.ndarray, count: int, generator: np.random.Generator) -> Values:
     """Draw about `count` of many games, evenly over their bases. Return them, and the chance that each had.
 
     A few games can carry much of a mean. So one with an unusual base has a higher chance, and so has one with
@@ -131,7 +129,7 @@ def some_games(
     return games, chances[games]
 
 
-def mean_of_games(found: Estimate, chances: np.ndarray, own: np.ndarray, bases: np.ndarray) -> Estimate:
+def mean_of_games(found: Values, chances: np.ndarray, own: np.ndarray, bases: np.ndarray) -> Values:
     """Return the mean values over all games and their variances, from those of some.
 
     Args:

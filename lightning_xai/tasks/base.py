@@ -117,7 +117,7 @@ class Task(ABC):
         """Return the user's `target` for `count` samples."""
 
     @abstractmethod
-    def aim(self, labels: Tensor, index: int | None) -> Tensor:
+    def fixed_target(self, labels: Tensor, index: int | None) -> Tensor:
         """Return the targets that stay the same in every epoch: of the labels, or of one class or output."""
 
     @abstractmethod

@@ -20,7 +20,7 @@ class UnsupportedTask(ValueError):
 
 
 @dataclass(frozen=True)
-class Clues:
+class TracedStep:
     """A step's trace, and what the batch and the user say of it.
 
     Attributes:
@@ -91,7 +91,7 @@ def is_raw(value: Value, labels: Value) -> bool:
     )
 
 
-def is_displaced(scores: Value, labels: Value, clues: Clues) -> bool:
+def is_displaced(scores: Value, labels: Value, traced: TracedStep) -> bool:
     """Tell whether labels per position cover only a part of the inputs, or lie otherwise than these do."""
     if any(
         node.function in _DISPLACING or (node.function == "getitem" and _crops(node))
@@ -100,10 +100,10 @@ def is_displaced(scores: Value, labels: Value, clues: Clues) -> bool:
     ):
         return True
     sides = zip(
-        reversed(labels.sides[-2:]), reversed(clues.inputs.sides if clues.inputs else ()), strict=False
+        reversed(labels.sides[-2:]), reversed(traced.inputs.sides if traced.inputs else ()), strict=False
     )
     resized = any(one.node and one.node.function == "interpolate" for one in scores.ancestors())
-    flat = clues.inputs is not None and clues.inputs.sides[-1:] <= (4,)  # channels last
+    flat = traced.inputs is not None and traced.inputs.sides[-1:] <= (4,)  # channels last
     return not (resized or flat) and any(own < whole and whole % own for own, whole in sides)
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lightning_xai.model.capture.graph import Node, Value
 from lightning_xai.model.capture.layouts import BINARY_LOSSES, DISTANCES, arrangements, mask_of
-from lightning_xai.tasks.following import Clues
+from lightning_xai.tasks.following import TracedStep
 
 _PRODUCTS = ("mul", "rmul", "imul", "multiply", "and", "rand", "iand", "logical_and", "bitwise_and")
 _Mask = tuple[Value, bool]  # and whether it keeps the positions where it is not 0
@@ -78,7 +78,7 @@ def _past(node: Node, ways: dict[Value, _Way], labels: Value) -> _Way:
     return _Way(way.masks | {mask}, way.touched, way.met) if mask else way
 
 
-def _kept(mask: _Mask, shape: torch.Size, clues: Clues) -> Tensor | None:
+def _kept(mask: _Mask, shape: torch.Size, traced: TracedStep) -> Tensor | None:
     """Return the flags of a mask for labels of a shape, or None if it is not one of their positions."""
     value, own = mask[0], mask[0].shape
     if value.count == shape.numel():
@@ -87,14 +87,14 @@ def _kept(mask: _Mask, shape: torch.Size, clues: Clues) -> Tensor | None:
         own = (*own, *[1] * (len(shape) - len(own)))
     elif len(own) != len(shape) or any(a not in (1, b) for a, b in zip(own, shape, strict=True)):
         return None
-    return (clues.content(value).reshape(own) != 0) == mask[1]
+    return (traced.content(value).reshape(own) != 0) == mask[1]
 
 
-def without_unpicked(labels: Tensor, fill: float, judged: Value, clues: Clues) -> Tensor:
+def without_unpicked(labels: Tensor, fill: float, judged: Value, traced: TracedStep) -> Tensor:
     """Return labels with `fill` wherever the step has not picked them, as by `judged = labels[valid]`."""
     masks = (mask_of(one.node) for one in arrangements(judged)[:-1] if one.node)
     for mask in (mask for mask in masks if mask is not None and not mask.learned):
-        kept = clues.content(mask).to(labels.device) != 0
+        kept = traced.content(mask).to(labels.device) != 0
         if not kept.numel() or labels.numel() % kept.numel():
             raise ValueError(
                 "The step picks some of its labels in a way that we cannot follow. Pass "
@@ -104,7 +104,7 @@ def without_unpicked(labels: Tensor, fill: float, judged: Value, clues: Clues) -
     return labels
 
 
-def without_masked(labels: Tensor, fill: float, scores: Value, source: Value, clues: Clues) -> Tensor:
+def without_masked(labels: Tensor, fill: float, scores: Value, source: Value, traced: TracedStep) -> Tensor:
     """Return labels with `fill` wherever the step leaves them out.
 
     Args:
@@ -112,21 +112,21 @@ def without_masked(labels: Tensor, fill: float, scores: Value, source: Value, cl
         fill: Marks a label as missing.
         scores: The earliest form of the predictions.
         source: The labels in the trace.
-        clues: Those of the step.
+        traced: Those of the step.
     """
     ways, read = {scores: _Way()}, set[Value]()
-    for node in clues.trace.nodes:
+    for node in traced.trace.nodes:
         if node.outputs and any(one in ways for one in node.sources):
             ways |= dict.fromkeys(node.outputs, _past(node, ways, source))
             read.update(node.sources)
-    ends = [ways[call.preds].meeting(call.target) for call in clues.trace.metrics if call.preds in ways]
+    ends = [ways[call.preds].meeting(call.target) for call in traced.trace.metrics if call.preds in ways]
     ends = ends or [way for value, way in ways.items() if way.touched and value not in read]
     if not (any(way.met for way in ends) and all(way.masks for way in ends)):
         return labels
     hidden = torch.ones_like(labels, dtype=torch.bool)
     for masks in {way.masks for way in ends}:
         flags = [
-            one.to(labels.device) for mask in masks if (one := _kept(mask, labels.shape, clues)) is not None
+            one.to(labels.device) for mask in masks if (one := _kept(mask, labels.shape, traced)) is not None
         ]
         hidden &= ~reduce(torch.logical_and, flags, hidden.new_ones(()))
     return labels.masked_fill(hidden, fill)

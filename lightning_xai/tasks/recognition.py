@@ -12,7 +12,7 @@ from lightning_xai.model.capture.layouts import (
 )
 from lightning_xai.tasks.classification.judgements import Evidence, Judgement, Judgements
 from lightning_xai.tasks.detection.following import detector_call
-from lightning_xai.tasks.following import Clues, UnsupportedTask
+from lightning_xai.tasks.following import TracedStep, UnsupportedTask
 from lightning_xai.tasks.regression.following import Distance, by_sample, distances
 from lightning_xai.tasks.segmentation.following import Candidate, candidates
 from lightning_xai.tasks.segmentation.uses import Rank
@@ -29,115 +29,117 @@ def unsupported(kind: str, why: str) -> UnsupportedTask:
     )
 
 
-def task_of(clues: Clues) -> str:
+def task_of(traced: TracedStep) -> str:
     """Return the task's name. Where nothing speaks for another one, that is classification.
 
     Raises:
         UnsupportedTask: For a generative model and its like.
         ValueError: If the step has two tasks.
     """
-    losses = {one.name for node in clues.trace.nodes if node.is_module for one in node.outputs}
-    if clues.trace.box_metrics or detector_call(clues) or losses & {"loss_box_reg", "bbox_regression"}:
+    losses = {one.name for node in traced.trace.nodes if node.is_module for one in node.outputs}
+    if traced.trace.box_metrics or detector_call(traced) or losses & {"loss_box_reg", "bbox_regression"}:
         return "detection"
-    judgements = Judgements(clues.trace, clues.inputs, clues.size == 1).all()
-    masks = [one for one in candidates(clues) if _is_segmentation(one, clues)]
+    judgements = Judgements(traced.trace, traced.inputs, traced.size == 1).all()
+    masks = [one for one in candidates(traced) if _is_segmentation(one, traced)]
     dense = {field for one in masks for field in one.labels.fields}
     classes = [
         one
         for one in judgements
-        if _is_per_sample(one, clues) and not (one.labels and one.labels.fields & dense)
+        if _is_per_sample(one, traced) and not (one.labels and one.labels.fields & dense)
     ]
     if any(
-        one.evidence in (Evidence.LOSS, Evidence.COMPARISON) and _are_classes(one, clues) for one in classes
+        one.evidence in (Evidence.LOSS, Evidence.COMPARISON) and _are_classes(one, traced) for one in classes
     ):
         if any(one.rank > Rank.SQUASH for one in masks):
             raise ValueError(
                 "The step judges a class per sample and one per position. Pick one with Recorder(task=...)."
             )
         return "classification"
-    _check_language(masks, clues)
+    _check_language(masks, traced)
     if masks:
         return "segmentation"
     measured = [
-        one for own in distances(clues) if clues.is_label(own.labels) and (one := by_sample(own, clues.size))
+        one
+        for own in distances(traced)
+        if traced.is_label(own.labels) and (one := by_sample(own, traced.size))
     ]
-    quantities = [one for one in measured if not _is_the_input(one.labels, one.scores, clues)]
-    if quantities and not all(_may_be_classes(one, classes, clues) for one in quantities):
+    quantities = [one for one in measured if not _is_the_input(one.labels, one.scores, traced)]
+    if quantities and not all(_may_be_classes(one, classes, traced) for one in quantities):
         return "regression"
-    if _has_regression_head(clues):
+    if _has_regression_head(traced):
         return "regression"
-    if not (quantities or clues.returned or any(one.evidence >= Evidence.DECISION for one in classes)):
-        _check_generative(clues)
+    if not (quantities or traced.returned or any(one.evidence >= Evidence.DECISION for one in classes)):
+        _check_generative(traced)
     if (
-        clues.inputs and clues.labels and clues.labels.shape == clues.inputs.shape and not clues.returned
+        traced.inputs and traced.labels and traced.labels.shape == traced.inputs.shape and not traced.returned
     ):  # two views
-        check_self_supervised(clues)
-    undecided = not (clues.returned or any(one.evidence >= Evidence.LOSS for one in classes))
-    return "regression" if undecided and _are_quantities(clues.labels, clues) else "classification"
+        check_self_supervised(traced)
+    undecided = not (traced.returned or any(one.evidence >= Evidence.LOSS for one in classes))
+    return "regression" if undecided and _are_quantities(traced.labels, traced) else "classification"
 
 
-def _are_quantities(labels: Value | None, clues: Clues) -> bool:
+def _are_quantities(labels: Value | None, traced: TracedStep) -> bool:
     """Tell whether labels can be neither classes nor their probabilities."""
     if labels is None or not labels.floating:
         return False
-    values = clues.content(labels).nan_to_num()
+    values = traced.content(labels).nan_to_num()
     return bool((values.frac().any() & ((values < 0) | (values > 1)).any()).item())
 
 
-def _are_classes(one: Judgement, clues: Clues) -> bool:
+def _are_classes(one: Judgement, traced: TracedStep) -> bool:
     """Tell a classifier's judgement from a regressor's count of how often its sign is right."""
-    if one.labels is None or not clues.is_label(one.labels):
+    if one.labels is None or not traced.is_label(one.labels):
         return False
     measured = (
-        own.labels for own in distances(clues) if own.rank > 1 and own.labels.fields == one.labels.fields
+        own.labels for own in distances(traced) if own.rank > 1 and own.labels.fields == one.labels.fields
     )
-    return one.evidence is Evidence.LOSS or not any(_are_quantities(own, clues) for own in measured)
+    return one.evidence is Evidence.LOSS or not any(_are_quantities(own, traced) for own in measured)
 
 
-def _is_per_sample(one: Judgement, clues: Clues) -> bool:
+def _is_per_sample(one: Judgement, traced: TracedStep) -> bool:
     if (
         one.labels is not None
-        and clues.inputs
-        and one.labels.fields == {clues.inputs}
-        and one.labels.count > clues.size
+        and traced.inputs
+        and one.labels.fields == {traced.inputs}
+        and one.labels.count > traced.size
     ):
         return False
     return one.scores is None or one.scores.value.content is not None
 
 
-def _is_segmentation(one: Candidate, clues: Clues) -> bool:
-    inputs = clues.inputs.shape if clues.inputs else max(one.scores.fields, key=lambda own: own.count).shape
+def _is_segmentation(one: Candidate, traced: TracedStep) -> bool:
+    inputs = traced.inputs.shape if traced.inputs else max(one.scores.fields, key=lambda own: own.count).shape
     places = [side for axis, side in enumerate(one.scores.shape) if axis not in (0, one.axis) and side > 1]
     # One axis of positions could also be one of labels, or of an episode's queries.
     if len(places) == 1 and (
         len(one.scores.shape) < 3 or len(inputs) > 3 or places[0] not in (*inputs[1:], inputs[-1] - 1)
     ):
         return False
-    if _is_the_input(one.labels, one.scores, clues) and one.labels.floating:
+    if _is_the_input(one.labels, one.scores, traced) and one.labels.floating:
         return False
     if any(use.rank in (Rank.LOSS, Rank.METRIC) for use in one.uses):
         return True
-    labels = clues.content(one.labels)
+    labels = traced.content(one.labels)
     if labels.is_floating_point() and bool(labels.frac().any()):
         return False
     if labels.numel() < one.scores.count:
         return True
-    return (any(use.competing is not None for use in one.uses) or clues.returned is not None) and int(
+    return (any(use.competing is not None for use in one.uses) or traced.returned is not None) and int(
         labels.max()
     ) in (0, 1, 255)
 
 
-def _is_the_input(labels: Value, scores: Value, clues: Clues) -> bool:
+def _is_the_input(labels: Value, scores: Value, traced: TracedStep) -> bool:
     """Tell whether a step's labels are what the model was given, and not a later piece of the same series."""
     if len(labels.fields) != 1 or not labels.fields <= scores.fields:
         return False
     (field,) = labels.fields
-    return (field is clues.inputs or scores.fields == labels.fields) and labels.count == field.count
+    return (field is traced.inputs or scores.fields == labels.fields) and labels.count == field.count
 
 
-def _may_be_classes(one: Distance, judgements: list[Judgement], clues: Clues) -> bool:
+def _may_be_classes(one: Distance, judgements: list[Judgement], traced: TracedStep) -> bool:
     """Tell a Brier score, or a squared error on one-hot labels, from a regressor's loss."""
-    labels = clues.content(one.labels).float()
+    labels = traced.content(one.labels).float()
     if bool(labels.frac().any()):
         return False
     flags = bool(((labels == 0) | (labels == 1)).all())
@@ -146,8 +148,8 @@ def _may_be_classes(one: Distance, judgements: list[Judgement], clues: Clues) ->
     )
     one_hot = (
         flags
-        and len(one.labels.sides) == 1 + (clues.size > 1)
-        and bool((labels.reshape(clues.size, -1).sum(1) == 1).all())
+        and len(one.labels.sides) == 1 + (traced.size > 1)
+        and bool((labels.reshape(traced.size, -1).sum(1) == 1).all())
     )
     decided = any(
         own.evidence is Evidence.DECISION
@@ -155,29 +157,29 @@ def _may_be_classes(one: Distance, judgements: list[Judgement], clues: Clues) ->
         and not own.scores.value.fields & (one.labels.fields - one.scores.fields)
         for own in judgements
     )
-    return decided or one_hot or (flags and (squashed or one.rank == 1)) or clues.returned is not None
+    return decided or one_hot or (flags and (squashed or one.rank == 1)) or traced.returned is not None
 
 
-def _has_regression_head(clues: Clues) -> bool:
+def _has_regression_head(traced: TracedStep) -> bool:
     """Tell whether a Hugging Face model has taken the squared error itself."""
-    parts = (part for node in clues.trace.nodes if node.is_module for part in node.call.modules())
+    parts = (part for node in traced.trace.nodes if node.is_module for part in node.call.modules())
     return any(getattr(getattr(part, "config", None), "problem_type", None) == "regression" for part in parts)
 
 
-def _check_language(masks: list[Candidate], clues: Clues) -> None:
-    sizes = {one.num_embeddings for one in clues.root.modules() if isinstance(one, nn.Embedding)}
+def _check_language(masks: list[Candidate], traced: TracedStep) -> None:
+    sizes = {one.num_embeddings for one in traced.root.modules() if isinstance(one, nn.Embedding)}
     for one in masks:
         width = one.scores.shape[one.axis]
         if (width in sizes and width >= _LEAST_VOCABULARY) or one.labels.fields == one.scores.fields == {
-            clues.inputs
+            traced.inputs
         }:
             raise unsupported(
                 "a language model, or another generative one", "it predicts its own kind of tokens"
             )
 
 
-def _check_generative(clues: Clues) -> None:
-    trace = clues.trace
+def _check_generative(traced: TracedStep) -> None:
+    trace = traced.trace
     for node in (one for one in trace.nodes if one.is_module):
         names = " ".join(type(part).__name__ for part in node.call.modules())
         if any(
@@ -185,15 +187,15 @@ def _check_generative(clues: Clues) -> None:
             for kind in ("ForCausalLM", "ForMaskedLM", "LMHeadModel", "ForConditionalGeneration")
         ):
             raise unsupported("a language model", "it predicts its own kind of tokens")
-    pairs = [(one.scores, one.labels) for one in distances(clues, any_loss=True)]
+    pairs = [(one.scores, one.labels) for one in distances(traced, any_loss=True)]
     pairs += [
         (one.operands[0], one.operands[1])
         for one in trace.nodes
         if one.function in (*CLASS_LOSSES, *BINARY_LOSSES) and len(one.operands) > 1
     ]
-    if any(clues.is_label(labels) and not _is_the_input(labels, scores, clues) for scores, labels in pairs):
+    if any(traced.is_label(labels) and not _is_the_input(labels, scores, traced) for scores, labels in pairs):
         return
-    if any(_is_the_input(labels, scores, clues) for scores, labels in pairs):
+    if any(_is_the_input(labels, scores, traced) for scores, labels in pairs):
         raise unsupported(
             "an autoencoder, or another generative model", "its step judges how well it rebuilds its inputs"
         )
@@ -204,8 +206,8 @@ def _check_generative(clues: Clues) -> None:
         for operand in node.operands
         for one in operand.ancestors()
     }
-    labelled = clues.labels is not None and any(
-        clues.labels in one.fields
+    labelled = traced.labels is not None and any(
+        traced.labels in one.fields
         for node in trace.nodes
         if not node.is_module and any(own.learned for own in node.operands)
         for one in node.operands
@@ -218,9 +220,9 @@ def _check_generative(clues: Clues) -> None:
         )
 
 
-def check_self_supervised(clues: Clues) -> None:
+def check_self_supervised(traced: TracedStep) -> None:
     """Name a step that judges the model's outputs only against each other, where it was no classifier's."""
-    nodes = [node for node in clues.trace.nodes if any(one.learned for one in node.outputs)]
+    nodes = [node for node in traced.trace.nodes if any(one.learned for one in node.outputs)]
     calls, after = [node for node in nodes if node.is_module], [node for node in nodes if not node.is_module]
     labelled = any(one.fields and not one.learned for node in after for one in node.sources)
     views = {frozenset().union(*(one.fields for one in node.operands)) for node in calls}

@@ -38,7 +38,9 @@ class _OwnScore:
         return scores.reshape(-1)
 
 
-def aimed(model: TaskModel, target: Any, class_names: Sequence[str] | None = None) -> tuple[TaskModel, Any]:
+def with_target(
+    model: TaskModel, target: Any, class_names: Sequence[str] | None = None
+) -> tuple[TaskModel, Any]:
     """Return a model, and the user's `target` in a form that its task reads."""
     if callable(target):
         return replace(model, task=cast(Task, _OwnScore(model, target))), None

@@ -11,15 +11,15 @@ from torch import nn
 
 import lightning_xai as xai
 from lightning_xai import functional as F
-from lightning_xai.model.speedups import halving
+from lightning_xai.model.speedups import half_precision
 
 GRID = xai.ImageMasker("grid", 0, count=16)
 
 
 @pytest.fixture(autouse=True)
 def any_model_on_any_processor(monkeypatch):
-    monkeypatch.setattr(halving, "LEAST_WEIGHTS", 0)
-    monkeypatch.setattr(halving, "is_faster_in_bfloat16", lambda device: device.type == "cpu")
+    monkeypatch.setattr(half_precision, "LEAST_WEIGHTS", 0)
+    monkeypatch.setattr(half_precision, "is_faster_in_bfloat16", lambda device: device.type == "cpu")
 
 
 class Watched(nn.Module):
@@ -37,7 +37,7 @@ class Watched(nn.Module):
 
 def exactly(method, *arguments, **options):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(halving, "LEAST_WEIGHTS", np.inf)
+        patch.setattr(half_precision, "LEAST_WEIGHTS", np.inf)
         return method(*arguments, **options)
 
 
@@ -112,7 +112,8 @@ def test_the_leading_cues_are_measured_in_the_models_own_precision():
 def test_pooling_by_axes(kernel, stride, padding):
     maps = torch.randn(2, 3, 11, 14)
     assert torch.equal(
-        halving._max_pooled(maps, kernel, stride, padding), NN.max_pool2d(maps, kernel, stride, padding)
+        half_precision._max_pooled(maps, kernel, stride, padding),
+        NN.max_pool2d(maps, kernel, stride, padding),
     )
 
 

@@ -154,7 +154,7 @@ class AttackCallback(Prober):
         else:
             # "Right before the attack" is what validation saw, even where rounding makes a second forward
             # differ.
-            held, predictions = batch.courier.fetch(attack.correct, attack.predictions)
+            held, predictions = batch.transfer.fetch(attack.correct, attack.predictions)
             correct = np.where(np.array(self.epsilons)[:, None] > 0, held.numpy(), True) & ~batch.wrong
             each, harmless = [{"prediction": own} for own in predictions], 2 * batch.wrong + correct[-1]
             columns = {f"{_key(e)}/correct": flags for e, flags in zip(self.epsilons, correct, strict=True)}

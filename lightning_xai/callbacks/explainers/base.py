@@ -11,7 +11,6 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from lightning_xai.callbacks.explainers.aims import Aim, Wanted
 from lightning_xai.callbacks.explainers.errors import SHOWN_ERRORS, error_report, small
 from lightning_xai.callbacks.explainers.filmstrips import MOST_FRAMES, filmstrips, probe_table
 from lightning_xai.callbacks.explainers.history import (
@@ -23,6 +22,7 @@ from lightning_xai.callbacks.explainers.history import (
     most_moved,
 )
 from lightning_xai.callbacks.explainers.regions import region_report
+from lightning_xai.callbacks.explainers.targets import TargetChoice, Wanted
 from lightning_xai.callbacks.probing import (
     SHOWN_CARDS,
     Context,
@@ -83,8 +83,8 @@ class Explainer(Prober):
     ) -> None:
         super().__init__(samples, every_n_epochs, name, max_errors)
         check_count("pinned", pinned, 0)
-        self.aim, self.pinned = Aim(target), pinned
-        self._error_aim = Aim(target if error_target is None else error_target)
+        self.target_choice, self.pinned = TargetChoice(target), pinned
+        self._choice_for_errors = TargetChoice(target if error_target is None else error_target)
 
     def explain(
         self,
@@ -124,9 +124,9 @@ class Explainer(Prober):
         labels: Tensor,
         regions: Mapping[str, Tensor],
         context: Context,
-        aim: Aim | None = None,
+        target_choice: TargetChoice | None = None,
     ) -> tuple[Explanation, dict[str, Tensor]]:
-        model, target = (aim or self.aim).at(model, labels, context.class_names)
+        model, target = (target_choice or self.target_choice).at(model, labels, context.class_names)
         explanation, figures = self.explain(model, inputs, target, regions, context)
         score = model.task.score(explanation.logits, explanation.target, "probability")
         figures = {"score": score, "empty": is_empty(explanation.values), **figures}
@@ -198,18 +198,22 @@ class Explainer(Prober):
         return explained
 
     def _explain(
-        self, model: TaskModel, inputs: Any, samples: list[Sample], current: Pass, aim: Aim
+        self, model: TaskModel, inputs: Any, samples: list[Sample], current: Pass, target_choice: TargetChoice
     ) -> list[Explained]:
-        found = self._run(model, inputs, *labels_and_regions(samples), self.context(inputs, current), aim)
+        found = self._run(
+            model, inputs, *labels_and_regions(samples), self.context(inputs, current), target_choice
+        )
         return self._explained(model.task, *found, dict(enumerate(samples)), current)
 
-    def _aim_at_errors(self, current: Pass) -> Aim:
-        return self._error_aim if current.classifies else self.aim
+    def _target_of_errors(self, current: Pass) -> TargetChoice:
+        return self._choice_for_errors if current.classifies else self.target_choice
 
     def explain_samples(
         self, model: TaskModel, inputs: Any, samples: list[Sample], current: Pass
     ) -> list[Explained]:
-        return list(map(small, self._explain(model, inputs, samples, current, self._aim_at_errors(current))))
+        return list(
+            map(small, self._explain(model, inputs, samples, current, self._target_of_errors(current)))
+        )
 
     def finish(self, current: Pass) -> None:
         super().finish(current)
@@ -218,7 +222,7 @@ class Explainer(Prober):
         def explain(model: TaskModel, inputs: Any, probes: list[Sample]) -> list[Explained]:
             if all(probe.place in early for probe in probes):
                 return [early[probe.place] for probe in probes]
-            return self._explain(model, inputs, probes, current, self.aim)
+            return self._explain(model, inputs, probes, current, self.target_choice)
 
         explained = self.share(current.probes, explain, current)
         current.state(self.name, _Maps).probes = {
@@ -237,7 +241,7 @@ class Explainer(Prober):
         if self.samples == "errors":
             errors, whose = (
                 [one for _, one in self.errors(current)],
-                self._aim_at_errors(current).in_words(current),
+                self._target_of_errors(current).in_words(current),
             )
             shown = current.kept(f"{self.name}/shown")
             report.include(error_report(current, self.title(), whose, self.signed, errors, shown))
@@ -258,14 +262,16 @@ class Explainer(Prober):
                 moves = found if entry is latest else moves
                 frames[entry["location"]] = frame = frame.only([*drawn, *most_moved(moves)])  # one at a time
         previous = latest and frames.get(latest["location"])
-        report.tables["probes"] = probe_table(self.title(), self.aim.in_words(current), current, now, moves)
+        report.tables["probes"] = probe_table(
+            self.title(), self.target_choice.in_words(current), current, now, moves
+        )
         report.evidence |= {f"cards/{key}": probe.card for key, probe in now.probes.items() if probe.card}
         if cards := [probe.card for probe in now.probes.values() if probe.card][:SHOWN_CARDS]:
             note = "Red raises the score, and blue lowers it." if self.signed else "Longer matters more."
             report.figures["cards"] = Deck(f"{self.title()}, epoch {current.epoch}", note, cards)
         if current.has_pictures:
             strip = [frames[entry["location"]] for entry in shown if entry["location"] in frames]
-            whose = self.aim.in_words(current)
+            whose = self.target_choice.in_words(current)
             report.include(
                 filmstrips(self.title(), whose, self.signed, current, [*strip, now], previous or None, moves)
             )

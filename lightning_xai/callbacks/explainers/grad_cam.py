@@ -19,7 +19,7 @@ from lightning_xai.model.compat import is_compiled
 from lightning_xai.model.isolation import hooked
 from lightning_xai.model.layers import Layer, find_sites, sites_key
 from lightning_xai.model.sites import Site
-from lightning_xai.model.speedups.head import Head, head_of, modules_before
+from lightning_xai.model.speedups.head import HeadOnly, head_of, modules_before
 from lightning_xai.records.names import check_choice
 from lightning_xai.tasks.base import TaskModel
 
@@ -98,7 +98,7 @@ class GradCAM(Explainer):
     ) -> tuple[Explanation, dict[str, Tensor]]:
         if not context.rehearsal:
             self._choose_variant(model, inputs)
-        size = self.batch_size or (len(inputs) if isinstance(model.call, Head) else None)
+        size = self.batch_size or (len(inputs) if isinstance(model.call, HeadOnly) else None)
         result = grad_cam(model, inputs, target, layer=self.layer, variant=self._chosen, batch_size=size)
         self._layers = list(result.layers)
         return result, {}

@@ -84,7 +84,7 @@ class MapQuality(Prober):
             found = map_quality(
                 model,
                 inputs,
-                model.task.aim(labels, None),
+                model.task.fixed_target(labels, None),
                 mask=regions.get(self.region or ""),
                 seed=current.settings.seed,
                 **self.options,

@@ -101,7 +101,7 @@ class SHAP(SamplingExplainer):
             values = FeatureValues(columns, len(figures["noise"]))
         else:
             values = FeatureValues.of((one.features, one.values, one.values * math.nan) for one in each)
-        importance, whose = values.importance(), f"for {self.aim.in_words(current)}"
+        importance, whose = values.importance(), f"for {self.target_choice.in_words(current)}"
         swarm = values.swarm(f"SHAP values {whose}, epoch {current.epoch}")
         report.figures["beeswarm"] = report.evidence["beeswarm"] = swarm
         report.tables["importance"] = Table(

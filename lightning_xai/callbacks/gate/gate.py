@@ -5,7 +5,7 @@ from typing import Literal
 
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_xai.callbacks.gate.keeper import GateKeeper, Watch
+from lightning_xai.callbacks.gate.gate_set import GateEntry, GateSet
 from lightning_xai.callbacks.gate.names import check_name, check_stage, is_ours
 from lightning_xai.callbacks.recorder import Recorder, install_recorder, recorder_of
 from lightning_xai.engine.best import best_saver
@@ -116,11 +116,11 @@ class Gate(XAICallback):
                 "weights='best' needs a best checkpoint. Add ModelCheckpoint(monitor=...) to the Trainer."
             )
         assert journal.call is not None
-        if not isinstance(keeper := journal.keeper, GateKeeper):
-            keeper = journal.keeper = GateKeeper(trainer, journal.stamp.folder, journal.call)
+        if not isinstance(gate_set := journal.gate_set, GateSet):
+            gate_set = journal.gate_set = GateSet(trainer, journal.stamp.folder, journal.call)
         baselines = on_first_rank(trainer, lambda: self._read_baselines(journal.stamp.folder))
-        keeper.watches.append(Watch(self, self.criterion, baselines, self.patience))
-        keeper.wants_best |= best
+        gate_set.entries.append(GateEntry(self, self.criterion, baselines, self.patience))
+        gate_set.wants_best |= best
         journal.call.gates.append(type(self).__name__)
 
     def _read_baselines(self, own: str) -> list[Facts]:

@@ -93,15 +93,15 @@ class PassViews(Source):
         wrong = ~ledger.correct(rows)
         both = np.stack([ledger.values(rows, name) for name in ("label", "prediction")]).astype(np.int64)
         known, codes = np.unique(both, return_inverse=True)
-        true, said = codes.reshape(both.shape)
-        pairs, counts = np.unique(true[wrong] * len(known) + said[wrong], return_counts=True)
+        true, predicted = codes.reshape(both.shape)
+        pairs, counts = np.unique(true[wrong] * len(known) + predicted[wrong], return_counts=True)
         ranked = np.column_stack(np.divmod(pairs[np.argsort(-counts, kind="stable")], len(known))).ravel()
         chosen = np.sort(
             list(dict.fromkeys([*ranked[: 100 * _MOST_CLASSES], *range(len(known))]))[:_MOST_CLASSES]
         )
         places, matrix = np.full(len(known), -1), np.zeros((len(chosen) + 1,) * 2, int)
         places[chosen] = range(len(chosen))  # all others fall into the last row and column
-        np.add.at(matrix, (places[true], places[said]), 1)
+        np.add.at(matrix, (places[true], places[predicted]), 1)
         return {
             "classes": known[chosen].tolist(),
             "names": [RESULTS[stored.task].label_name(one, stored.class_names) for one in known[chosen]],

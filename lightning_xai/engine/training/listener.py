@@ -23,7 +23,7 @@ from lightning_xai.model.devices import fetch
 from lightning_xai.model.fingerprints import sample_hashes
 from lightning_xai.model.inputs import Layout
 from lightning_xai.records.columns import as_ids, concatenate, to_numpy
-from lightning_xai.records.sightings import Copies, Sightings
+from lightning_xai.records.sightings import SampleSignatures, Sightings
 
 EMBEDDING_WIDTH = 96
 _MOST_STEPS, _MOST_VALUES, _PATIENCE = 256, 2**22, 50
@@ -53,11 +53,11 @@ class _Step:
 
 
 @dataclass(frozen=True)
-class Heard:
+class StepNotes:
     """What a rank has noted since it was last asked, and why no more, if it has given up."""
 
     sightings: list[Sightings]
-    copies: list[Copies]
+    copies: list[SampleSignatures]
     refusal: str
 
 
@@ -83,8 +83,8 @@ class TrainingListener:
         self.embeddings: tuple[list[tuple[pa.Array, np.ndarray]], ...] = ([], [])
         self._step: _Step | None = None
         self._waiting: list[_Step] = []
-        self._heard, self._choice = Heard([], [], ""), dict[int, int | None]()
-        self._values = self._heard_steps = self._missed = 0
+        self._notes, self._choice = StepNotes([], [], ""), dict[int, int | None]()
+        self._values = self._noted_steps = self._missed = 0
 
     def field(self, batch: Any, name: str) -> Any:
         """Return a training batch's inputs, labels or ids, or None. It need not be like validation's."""
@@ -144,7 +144,7 @@ class TrainingListener:
             and any(chosen is one for one in heads.values())
         ):
             step.embedding = chosen.embedding
-            if self.head is None and not self._heard_steps and step.embedding is not None:
+            if self.head is None and not self._noted_steps and step.embedding is not None:
                 layers = (
                     one for one in self._trainer.lightning_module.modules() if isinstance(one, nn.Linear)
                 )
@@ -171,11 +171,11 @@ class TrainingListener:
             chosen = of_scores(output["logits"], step.given) if len(output["logits"]) == step.count else None
         if chosen is None or (self.classes and chosen.logits.shape[1] != self.classes):
             self._missed += 1
-            if self._missed > _PATIENCE and not self._heard_steps:
+            if self._missed > _PATIENCE and not self._noted_steps:
                 raise ValueError(_NO_LOSS)
             return
         step.logits, step.labels, step.losses = chosen.logits, chosen.labels, []
-        self.classes, self._heard_steps = chosen.logits.shape[1], self._heard_steps + 1
+        self.classes, self._noted_steps = chosen.logits.shape[1], self._noted_steps + 1
         self._waiting.append(step)
         self._values += sum(
             one.numel() for one in (step.logits, step.embedding, *(step.signed or ())) if one is not None
@@ -228,13 +228,13 @@ class TrainingListener:
         columns = {"given": np.full(len(labels), -1), **columns, "index": indices}
         if not kept.all():
             ids, columns = ids.filter(kept), {name: one[kept] for name, one in columns.items()}
-        self._heard.sightings.append(
+        self._notes.sightings.append(
             Sightings.of(
                 ids, *(columns[name] for name in ("index", "given", "label", "own", "best", "rival"))
             )
         )
         if "signature" in columns:
-            self._heard.copies.append(Copies(ids, columns["signature"], columns["hash"]))
+            self._notes.copies.append(SampleSignatures(ids, columns["signature"], columns["hash"]))
         if "embedding" in columns:
             self.embeddings[1].append((ids, columns["embedding"]))
 
@@ -242,10 +242,10 @@ class TrainingListener:
         """Forget the embeddings of the epoch before the last."""
         self.embeddings = self.embeddings[1], []
 
-    def take(self) -> Heard:
+    def take(self) -> StepNotes:
         """Return what has been noted, and forget it."""
         if self._waiting:
             self._digest()
-        heard, self._heard = self._heard, Heard([], [], "")
+        notes, self._notes = self._notes, StepNotes([], [], "")
         silence = _MIXED if self._mixed else _NO_LOSS if self._missed else ""
-        return Heard(heard.sightings, heard.copies, self.refusal or ("" if heard.sightings else silence))
+        return StepNotes(notes.sightings, notes.copies, self.refusal or ("" if notes.sightings else silence))

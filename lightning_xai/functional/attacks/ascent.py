@@ -6,7 +6,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from lightning_xai.functional.attacks.base import Attack, AttackedBatch, Auditor, Norm, per_sample
+from lightning_xai.functional.attacks.base import Attack, AttackedBatch, Auditor, Norm, broadcastable
 
 _VALUES_AT_ONCE = 2**24
 
@@ -33,8 +33,8 @@ class Worst:
         task, before = self._batch.task, self._errors[rows]
         errors = task.error(predictions, self._batch.labels[rows])
         worse = (before < task.worst_error) & (errors >= before)
-        self.inputs[rows] = changed.where(per_sample(worse, changed), self.inputs[rows])
-        self.predicted[rows] = predictions.where(per_sample(worse, predictions), self.predicted[rows])
+        self.inputs[rows] = changed.where(broadcastable(worse, changed), self.inputs[rows])
+        self.predicted[rows] = predictions.where(broadcastable(worse, predictions), self.predicted[rows])
         self._errors[rows] = errors = errors.where(worse, before)
         return errors < task.worst_error
 

@@ -231,12 +231,12 @@ class AttackedBatch:
                 self._clean_loss if inputs is self.inputs else partial(self._loss, rivals=rivals), rows[part]
             )
             logits, gradient = input_gradient(self._model.rows(rows[part]), inputs[part], loss)
-            usable = ~per_sample(gradient.flatten(1).sum(1).isnan(), gradient)
+            usable = ~broadcastable(gradient.flatten(1).sum(1).isnan(), gradient)
             gradient = (gradient / self._space.statistics(gradient)[1]).nan_to_num_() * usable
             if self._norm == "inf":
                 direction = gradient.sign().to(torch.int8)
             else:
-                scaled = gradient / per_sample(
+                scaled = gradient / broadcastable(
                     gradient.flatten(1).abs().amax(1), gradient
                 )  # its square may be 0
                 direction = (scaled / _length(scaled)).nan_to_num()
@@ -324,13 +324,13 @@ class AttackedBatch:
         )
 
 
-def per_sample(values: Tensor, like: Tensor) -> Tensor:
+def broadcastable(values: Tensor, like: Tensor) -> Tensor:
     """Return a value per sample, shaped to broadcast against a batch."""
     return values.view(-1, *[1] * (like.ndim - 1))
 
 
 def _length(values: Tensor) -> Tensor:
-    return per_sample(values.flatten(1).norm(dim=1), values)
+    return broadcastable(values.flatten(1).norm(dim=1), values)
 
 
 def _check_resolution(

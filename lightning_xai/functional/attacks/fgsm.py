@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_xai.functional.attacks.audit import auditor
-from lightning_xai.functional.attacks.base import Attack, AttackedBatch, check_epsilons, per_sample
+from lightning_xai.functional.attacks.base import Attack, AttackedBatch, broadcastable, check_epsilons
 from lightning_xai.functional.explanation import Classes
 from lightning_xai.model.pixels import Bounds, Normalize, PixelSpace
 from lightning_xai.model.predictor import Model
@@ -71,13 +71,13 @@ def fgsm(
 
 def _best_step(batch: AttackedBatch, epsilon: float) -> tuple[Tensor, Tensor]:
     """Return the worst predictions, and each sample's step: either way, or none if both are of help."""
-    predicted, steps = batch.clean, per_sample(batch.inputs.new_zeros(len(batch.inputs)), batch.inputs)
+    predicted, steps = batch.clean, broadcastable(batch.inputs.new_zeros(len(batch.inputs)), batch.inputs)
     for step in (way * epsilon for way in batch.task.ways if epsilon):
         found = batch.ask(batch.everyone, partial(batch.one_step, epsilon=step))[0]
         worse = batch.task.error(found, batch.labels) >= batch.task.error(predicted, batch.labels)
         worse |= not batch.task.graded
         predicted, steps = (
-            found.where(per_sample(worse, found), predicted),
-            steps.masked_fill(per_sample(worse, steps), step),
+            found.where(broadcastable(worse, found), predicted),
+            steps.masked_fill(broadcastable(worse, steps), step),
         )
     return predicted, steps

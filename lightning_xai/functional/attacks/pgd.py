@@ -45,7 +45,7 @@ def pgd(
     task: TaskName = "classification",
     batch_size: int | None = None,
 ) -> Attack:
-    """Climb FGSM's loss in small steps, each projected to the budget (Madry et al., 2018).
+    """Go up FGSM's loss in small steps, each projected to the budget (Madry et al., 2018).
 
     A sample is broken by the first input that the model gets wrong, and gets no more steps. FGSM's one step
     is tried first, and what breaks a sample at one epsilon breaks it at the larger ones. So accuracy is never

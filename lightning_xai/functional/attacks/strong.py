@@ -42,10 +42,10 @@ def strong_attack(
 ) -> Attack:
     """Find about the robust accuracy that AutoAttack does (Croce and Hein, 2020), in far fewer steps.
 
-    After FGSM's step and a short climb of its loss, each sample that holds is pushed towards each of its nine
-    nearest wrong classes in turn. Where that comes close, it is tried again for longer, from random starts.
-    Each climb has momentum, and steps that fall from 2 x epsilon by a cosine. Other tasks have no such
-    classes, and get a longer climb of their loss.
+    After FGSM's step and a short ascent of its loss, each sample that holds is pushed towards each of its
+    nine nearest wrong classes in turn. Where that comes close, it is tried again for longer, from random
+    starts. Each ascent has momentum, and steps that fall from 2 x epsilon by a cosine. Other tasks have no
+    such classes, and get a longer ascent of their loss.
 
     Args:
         model: As in `fgsm`.
@@ -85,14 +85,14 @@ class _Search:
     def __call__(self, worst: Worst, epsilon: float) -> None:
         batch = self._batch
         for way in batch.task.ways:
-            self._climb(worst, epsilon, _PLAIN_STEPS, self._starts[0], way=way)
+            self._ascend(worst, epsilon, _PLAIN_STEPS, self._starts[0], way=way)
             if batch.task.graded:
-                self._climb(worst, epsilon, _GRADED_STEPS, self._starts[1], way=way)
+                self._ascend(worst, epsilon, _GRADED_STEPS, self._starts[1], way=way)
         if batch.task.graded:
             return
         rivals, leads = batch.rivals(_RIVALS)
         reached = torch.stack(
-            [self._climb(worst, epsilon, self._trial, 0 * self._starts[0], one) for one in rivals.T], 1
+            [self._ascend(worst, epsilon, self._trial, 0 * self._starts[0], one) for one in rivals.T], 1
         )
         for (steps, least), start in zip(self._rounds, self._starts[1:], strict=True):
             # A sample's closest rival is always worth the first round, in case the trial was stuck.
@@ -102,10 +102,10 @@ class _Search:
             hopeful = progress >= least
             hopeful[:, 0] |= steps == self._rounds[0][0]
             for places, among in zip(order.T, hopeful.T, strict=True):
-                found = self._climb(worst, epsilon, steps, start, rivals[batch.everyone, places], among)
+                found = self._ascend(worst, epsilon, steps, start, rivals[batch.everyone, places], among)
                 reached[batch.everyone, places] = reached[batch.everyone, places].maximum(found)
 
-    def _climb(
+    def _ascend(
         self,
         worst: Worst,
         epsilon: float,
@@ -115,7 +115,7 @@ class _Search:
         among: Tensor | bool = True,
         way: int = 1,
     ) -> Tensor:
-        """Climb from a start within a budget of 1. Return the highest loss of each sample of the batch."""
+        """Ascend from a start within a budget of 1. Return the highest loss of each sample of the batch."""
         batch, highest = self._batch, torch.full_like(self._batch.loss, -torch.inf)
         sizes = [way * epsilon * (1 + math.cos(math.pi * step / steps)) for step in range(steps)]
         for rows in worst.standing(among):

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from lightning_xai.records.sightings import Copies
+from lightning_xai.records.sightings import SampleSignatures
 from lightning_xai.stats.twins import Twins, TwinSearch
 
 _COUNTED_ROWS, _BY_CHANCE = 20_000, 9.0
@@ -36,7 +36,7 @@ class Duplicates:
         of_rows: Whether the signatures are a table's columns, each in its own unit.
     """
 
-    def __init__(self, copies: Copies, of_rows: bool) -> None:
+    def __init__(self, copies: SampleSignatures, of_rows: bool) -> None:
         self.copies, self._of_rows = copies, of_rows
         self._hashes, self._firsts, self._kinds = np.unique(
             copies.hashes, return_index=True, return_inverse=True

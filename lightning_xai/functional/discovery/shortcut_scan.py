@@ -15,7 +15,7 @@ from lightning_xai.maskers.base import Masker
 from lightning_xai.model.batching import logits_in_batches
 from lightning_xai.model.inputs import kind_of
 from lightning_xai.model.predictor import Model
-from lightning_xai.model.speedups.halving import halved
+from lightning_xai.model.speedups.half_precision import in_bfloat16
 from lightning_xai.model.speedups.tuning import tuned
 from lightning_xai.records.columns import group_codes, to_numpy
 from lightning_xai.render.notebook import Listed, figures_table
@@ -97,7 +97,7 @@ def screen(
     """Return the predictions for some rows' `inputs` with each candidate, and whether they are rough."""
     faster = tuned(model, inputs, len(rows) * len(paster.candidates.names))
     slow = isinstance(paster, WindowPaster) and paster.needs_whole_passes(faster, rows, batch_size)
-    rough = halved(faster, inputs) if slow else faster
+    rough = in_bfloat16(faster, inputs) if slow else faster
     return paster.predictions(rough, rows, batch_size), rough is not faster
 
 
@@ -136,7 +136,7 @@ def shortcut_scan(
 
     The parts are the windows of images, the features of rows, or the 64 words that go most with one class.
     It shows what decides; whether that is the object or a watermark is for you to see. Costs a forward pass
-    per sample and part, by patches where that pays.
+    per sample and part, by patches where that is faster.
 
     Args:
         model: Any callable from a batch like `inputs` to logits.

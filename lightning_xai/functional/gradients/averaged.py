@@ -17,7 +17,7 @@ from lightning_xai.model.predictor import Model
 from lightning_xai.model.speedups.tuning import tuned
 from lightning_xai.records.names import check_count
 from lightning_xai.tasks.base import TaskModel, TaskName
-from lightning_xai.tasks.targets import aimed
+from lightning_xai.tasks.targets import with_target
 from lightning_xai.tasks.wrapping import task_model
 
 
@@ -107,7 +107,7 @@ def integrated_gradients(
         [[3.0, 3.0]]
     """
     check_count("steps", steps)
-    wrapped, target = aimed(task_model(model, task), target)
+    wrapped, target = with_target(task_model(model, task), target)
     with wrapped.observed():
         averager = _Averager(wrapped, inputs, target, steps, batch_size)
         end, start = averager.inputs, fill_for(averager.inputs, baseline, "baseline")
@@ -159,7 +159,7 @@ def smooth_grad(
         batch_size: As in `saliency`.
     """
     check_count("num_samples", num_samples)
-    wrapped, target = aimed(task_model(model, task), target)
+    wrapped, target = with_target(task_model(model, task), target)
     with wrapped.observed():
         averager = _Averager(wrapped, inputs, target, num_samples, batch_size)
         reseed(seed)

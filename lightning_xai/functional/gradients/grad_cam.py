@@ -16,7 +16,7 @@ from lightning_xai.model.sites import Site
 from lightning_xai.model.speedups.tuning import tuned
 from lightning_xai.records.names import check_choice
 from lightning_xai.tasks.base import TaskModel, TaskName
-from lightning_xai.tasks.targets import aimed
+from lightning_xai.tasks.targets import with_target
 from lightning_xai.tasks.wrapping import task_model
 
 Variant = Literal["grad_cam", "hires_cam", "grad_cam++"]
@@ -85,7 +85,7 @@ def grad_cam(
         >>> list(grad_cam(resnet18(), torch.rand(2, 3, 64, 64)).layers)
         ['layer4']
     """
-    wrapped, target = aimed(task_model(model, task), target)
+    wrapped, target = with_target(task_model(model, task), target)
     variant = variant or ("hires_cam" if wrapped.task.name in _LOCAL_TASKS else "grad_cam")
     check_choice("variant", variant, _WEIGHTS)
 

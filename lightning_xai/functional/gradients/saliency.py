@@ -9,7 +9,7 @@ from lightning_xai.model.inputs import kind_of
 from lightning_xai.model.predictor import Model
 from lightning_xai.model.speedups.tuning import tuned
 from lightning_xai.tasks.base import Score, TaskModel, TaskName
-from lightning_xai.tasks.targets import aimed
+from lightning_xai.tasks.targets import with_target
 from lightning_xai.tasks.wrapping import task_model
 
 
@@ -54,7 +54,7 @@ def saliency(
         )
         return [values, own.target(classes, logits), logits]
 
-    wrapped, target = aimed(task_model(model, task), target)
+    wrapped, target = with_target(task_model(model, task), target)
     with wrapped.observed():
         wrapped, inputs = wrapped.accept(inputs)
         if kind_of(inputs) != "integers":

@@ -86,7 +86,7 @@ def incremental(
 ) -> Incremental | None:
     """Return the incremental way for these windows, if it suits the model."""
     suits = inputs.ndim == 4 and inputs.is_floating_point() and inputs[0, 0].numel() >= LEAST_PIXELS
-    if not suits or len(windows) < LEAST_WINDOWS or model.is_halved or model.is_rough:
+    if not suits or len(windows) < LEAST_WINDOWS or model.is_half_precision or model.is_rough:
         return None
     size = choose_batch_size(inputs, batch_size)
     if (

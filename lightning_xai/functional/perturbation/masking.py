@@ -18,12 +18,12 @@ from lightning_xai.maskers.text.masker import TextMasker
 from lightning_xai.model.batching import logits_in_batches
 from lightning_xai.model.inputs import kind_of
 from lightning_xai.model.predictor import Model
-from lightning_xai.model.speedups.halving import halved
+from lightning_xai.model.speedups.half_precision import in_bfloat16
 from lightning_xai.model.speedups.tuning import tuned
 from lightning_xai.records.names import check_count
 from lightning_xai.tasks.base import TaskModel, TaskName
 from lightning_xai.tasks.classification.scores import Outputs
-from lightning_xai.tasks.targets import aimed
+from lightning_xai.tasks.targets import with_target
 from lightning_xai.tasks.wrapping import task_model
 
 _USUAL_QUERIES = 1000
@@ -70,7 +70,7 @@ class Masked:
     @cached_property
     def rough(self) -> TaskModel:
         """The model in half precision where that is faster, and else the model."""
-        return halved(self.model, self.inputs)
+        return in_bfloat16(self.model, self.inputs)
 
     def roughly(
         self, score: Callable[[TaskModel, np.ndarray], np.ndarray], row: int, neighbours: np.ndarray
@@ -117,7 +117,7 @@ def masked(
         )
     check_count("batch_size", 1 if batch_size is None else batch_size)
     masker = masker or default_masker(inputs)
-    wrapped, target = aimed(masker.adapt(task_model(model, task, outputs)), target, class_names)
+    wrapped, target = with_target(masker.adapt(task_model(model, task, outputs)), target, class_names)
     with wrapped.observed():
         if kind_of(inputs) == "texts":
             inputs = [str(text) for text in inputs]

@@ -23,7 +23,7 @@ from lightning_xai.model.predictor import Model
 from lightning_xai.model.speedups.tuning import tuned
 from lightning_xai.tasks.base import Score, TaskModel, TaskName
 from lightning_xai.tasks.classification.scores import Outputs
-from lightning_xai.tasks.targets import aimed
+from lightning_xai.tasks.targets import with_target
 from lightning_xai.tasks.wrapping import task_model
 
 
@@ -62,7 +62,7 @@ def occlusion(
     """Return each pixel's mean score drop over the windows that cover it (Zeiler and Fergus, 2014).
 
     Costs a forward pass per sample, window and baseline: 49 per image with the defaults. On a convolutional
-    network, only the patch that a window changes is computed again, as far as that pays.
+    network, only the patch that a window changes is computed again, as far as that is faster.
 
     Args:
         model: Any callable from a batch to logits or probabilities.
@@ -94,7 +94,7 @@ def occlusion(
                 "With a masker, its parts and its fill take the place of windows, regions and `baseline`."
             )
         return _by_part(model, inputs, masker, target, score, task, outputs, batch_size)
-    wrapped, target = aimed(task_model(model, task, outputs), target)
+    wrapped, target = with_target(task_model(model, task, outputs), target)
     with wrapped.observed():
         wrapped, batch = wrapped.accept(inputs, keep_arrays=True)
         layouts = _layouts(batch, window, stride)

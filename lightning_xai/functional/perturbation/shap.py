@@ -18,9 +18,9 @@ from lightning_xai.records.columns import to_numpy
 from lightning_xai.render.plots import draw_swarm
 from lightning_xai.render.swarms import FeatureValues
 from lightning_xai.stats.shapley import (
-    Estimate,
     Exact,
     Plan,
+    Values,
     least_coalitions,
     mean_of_games,
     plan_for,
@@ -220,7 +220,7 @@ class _Games:
         each = int((left / np.arange(parts.fills, 0, -1)).max())
         return (parts.fills, each) if each >= least else (max(queries // least, _LEAST_GAMES), least)
 
-    def _play(self, row: int, plan: Plan, games: np.ndarray, orders: np.ndarray) -> Estimate:
+    def _play(self, row: int, plan: Plan, games: np.ndarray, orders: np.ndarray) -> Values:
         """Return the values of the players of some games, which are the first of each one's order."""
         bases, (count, players) = self._bases_of(row)[games], plan.masks.shape
         padded = np.pad(plan.masks, ((0, 0), (0, orders.shape[1] - players)))

@@ -49,7 +49,7 @@ class Replacer:
         return joined(work, len(self.batch) * count, size).view(-1, count)
 
     def patches(self, fill: Tensor, windows: Windows) -> Incremental | None:
-        """Return the way to compute only what each window changes, if that pays."""
+        """Return the way to compute only what each window changes, if that is faster."""
 
         def of_the_first(indices: Tensor) -> Tensor:
             return self._logits(fill, 0 * indices, windows.kept(indices))
@@ -59,7 +59,7 @@ class Replacer:
         return incremental(self.model, self.batch, fill, windows, self.batch_size, of_the_first)
 
     def windows(self, fill: Tensor, windows: Windows) -> Tensor:
-        """Return (N, windows) readings, by patches where that pays."""
+        """Return (N, windows) readings, by patches where that is faster."""
         model, batch, way = self.model, self.batch, self.patches(fill, windows)
         if way is None:
             return self.masks(fill, len(windows), lambda sample, index: windows.kept(index))

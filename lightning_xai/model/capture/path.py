@@ -77,7 +77,7 @@ class Path:
     Attributes:
         picks_rows: Whether it indexes the first axis with a tensor, which may not fit another batch size.
         counts_up: Whether it calls `arange`.
-        halved: Whether any of it ran under autocast.
+        half_precision: Whether any of it ran under autocast.
     """
 
     def __init__(
@@ -107,7 +107,7 @@ class Path:
         self._constants = [(slots[v], names.get(id(v.content)), v.content, bool(v.writes)) for v in constants]
         self.picks_rows = any(map(_picks_rows, nodes))
         self.counts_up = any(node.function == "arange" for node in nodes)
-        self.halved = any(node.autocast[1] is not None for node in nodes)
+        self.half_precision = any(node.autocast[1] is not None for node in nodes)
 
     def has_sizes(self, rows: int) -> bool:
         """Tell whether any of its numbers may be the size of a batch that had `rows`."""

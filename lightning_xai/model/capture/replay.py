@@ -68,7 +68,7 @@ class Replay:
 
 
 def first_faithful(
-    routes: Sequence[Route], model: Predictor, inputs: Any, expected: Tensor, halved: bool = False
+    routes: Sequence[Route], model: Predictor, inputs: Any, expected: Tensor, half_precision: bool = False
 ) -> Route:
     """Return the first route that gives a few samples their recorded scores, whatever is beside them.
 
@@ -77,7 +77,7 @@ def first_faithful(
         model: Has the root, the precision, the layout and the batch's extras.
         inputs: The batch.
         expected: Its recorded scores.
-        halved: Whether the step computed in 16 bits of its own accord.
+        half_precision: Whether the step computed in 16 bits of its own accord.
 
     Raises:
         ValueError: If none does. Its text is a clause that says why.
@@ -89,7 +89,7 @@ def first_faithful(
         found = replace(model.rows(rows), call=partial(route, model.module))(batch)
         pair = found[:compared], expected[rows[:compared]]
         return len(found) == len(rows) and (
-            same_outputs(*pair, HALF_ROUNDING) if halved else model.agree(*pair)
+            same_outputs(*pair, HALF_ROUNDING) if half_precision else model.agree(*pair)
         )
 
     cause: Exception | None = None

@@ -25,7 +25,7 @@ def modules_before(model: Predictor, layer: nn.Module, sample: Tensor) -> list[n
 
 
 @dataclass(frozen=True)
-class Head:
+class HeadOnly:
     """A model's `call`, in which `layer` gives its second argument, and the modules before it do nothing."""
 
     call: Model
@@ -44,5 +44,5 @@ def head_of(model: P, layer: nn.Module, before: list[nn.Module], activation: Ten
     That is the same function only if nothing bypasses the layer, so check its logits.
     """
     return replace(
-        model, call=Head(model.call, layer, before), extras=(activation, *model.extras), tunable=False
+        model, call=HeadOnly(model.call, layer, before), extras=(activation, *model.extras), tunable=False
     )

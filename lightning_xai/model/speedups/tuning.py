@@ -14,7 +14,9 @@ LEAST_VALUES = 2**21  # input values to be pushed through the model, below which
 
 
 def tuned(model: P, inputs: Any, passes: int, watched: Sequence[nn.Module] = ()) -> P:
-    """Return a model with the same results, faster where that pays. Call it inside `model.observed()`.
+    """Return a model with the same results, faster where that is worth preparing.
+
+    Call it inside `model.observed()`.
 
     Args:
         model: Any model.
@@ -30,7 +32,7 @@ def tuned(model: P, inputs: Any, passes: int, watched: Sequence[nn.Module] = ())
     if (known := model.memo.get(key)) is not None and not known.is_current():
         del model.memo[key]
     model.memo["values"] = model.memo.get("values", 0) + passes * inputs[0].numel()
-    if key not in model.memo and model.memo["values"] >= LEAST_VALUES and not model.is_halved:
+    if key not in model.memo and model.memo["values"] >= LEAST_VALUES and not model.is_half_precision:
         model.memo[key] = _fold(model.rows(slice(1)), inputs[:1], watched)
     return replace(model, faster=folding) if (folding := model.memo.get(key)) else model
 

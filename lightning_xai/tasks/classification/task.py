@@ -122,7 +122,7 @@ class Classification(Task):
         sides = (_OPEN if side is None else side for side in (values.classes, values.against))
         return torch.stack([per_sample_classes(side, count, "target") for side in sides], 1)
 
-    def aim(self, labels: Tensor, index: int | None) -> Tensor:
+    def fixed_target(self, labels: Tensor, index: int | None) -> Tensor:
         return labels if index is None else torch.full_like(labels, index)
 
     def error(self, predicted: Tensor, labels: Tensor) -> Tensor:

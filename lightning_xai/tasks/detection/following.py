@@ -21,14 +21,14 @@ from lightning_xai.tasks.detection.boxes import (
     true_boxes,
 )
 from lightning_xai.tasks.detection.task import Detection
-from lightning_xai.tasks.following import FORWARD, Clues, Followed
+from lightning_xai.tasks.following import FORWARD, Followed, TracedStep
 
 _REWORKED = "the step changes the detector's boxes before it judges them"
 
 
-def detector_call(clues: Clues) -> Node | None:
+def detector_call(traced: TracedStep) -> Node | None:
     """Return the last call of a module that has returned boxes."""
-    for node in reversed(clues.trace.nodes):
+    for node in reversed(traced.trace.nodes):
         names = {value.name.rpartition(".")[2] for value in node.outputs} if node.is_module else set()
         if {"boxes", "scores"} <= names or {"pred_boxes", "logits"} <= names:
             return node
@@ -116,9 +116,11 @@ def _above(found: Tensor, least_score: float) -> Tensor:
     return found.where(found[..., SCORE, None] > least_score, -1)
 
 
-def route_of(node: Node, clues: Clues, least_score: float) -> tuple[DetectorRoute, list[Value], list[Value]]:
+def route_of(
+    node: Node, traced: TracedStep, least_score: float
+) -> tuple[DetectorRoute, list[Value], list[Value]]:
     """Return the route, the fields that hold the images, and the further fields that it reads."""
-    arguments, (images, mask) = _arguments(node, node.leaves), _images_and_mask(node, clues.size)
+    arguments, (images, mask) = _arguments(node, node.leaves), _images_and_mask(node, traced.size)
     first, listed = _values_in(arguments[images])[0], not isinstance(arguments[images], Value)
     if (
         listed
@@ -135,11 +137,11 @@ def route_of(node: Node, clues: Clues, least_score: float) -> tuple[DetectorRout
     )
     extras = [
         one
-        for one in clues.trace.fields
+        for one in traced.trace.fields
         if one is not start and any(one in value.fields for value in tensors)
     ]
     paths = {
-        key: Path(first if key == images else own, [start, *extras], clues.root)
+        key: Path(first if key == images else own, [start, *extras], traced.root)
         if key == images or isinstance(own, Value)
         else None
         if _values_in(own)
@@ -153,31 +155,33 @@ def route_of(node: Node, clues: Clues, least_score: float) -> tuple[DetectorRout
     )
 
 
-def _own(node: Node, clues: Clues) -> tuple[Tensor | None, Tensor | None]:
+def _own(node: Node, traced: TracedStep) -> tuple[Tensor | None, Tensor | None]:
     """Return the detector's detections, and the true objects that it was given or else the batch has."""
     outputs, sizes = {one.name: one for one in node.outputs}, None
     if _has_queries(node):
-        arguments, (images, mask) = _arguments(node, node.leaves), _images_and_mask(node, clues.size)
+        arguments, (images, mask) = _arguments(node, node.leaves), _images_and_mask(node, traced.size)
         sizes = image_sizes(
-            clues.content(arguments[images]), None if mask is None else clues.content(arguments[mask])
+            traced.content(arguments[images]), None if mask is None else traced.content(arguments[mask])
         )
-        logits, boxes = (clues.content(outputs[name]) for name in ("logits", "pred_boxes"))
+        logits, boxes = (traced.content(outputs[name]) for name in ("logits", "pred_boxes"))
         found: Tensor | None = queried_detections(logits, boxes, sizes, _config(node.call))
     else:
-        found = listed_detections({name: one.content for name, one in outputs.items()}, clues.size)
-    for call in (one for one in clues.trace.nodes if one.is_module and one.call is node.call):
+        found = listed_detections({name: one.content for name, one in outputs.items()}, traced.size)
+    for call in (one for one in traced.trace.nodes if one.is_module and one.call is node.call):
         given = _arguments(call, [one.content if isinstance(one, Value) else one for one in call.leaves])
-        if (objects := true_boxes(dict(named_data(given)), clues.size, sizes=sizes)) is not None:
+        if (objects := true_boxes(dict(named_data(given)), traced.size, sizes=sizes)) is not None:
             return found, objects
     return found, true_boxes(
-        {name: one.content for name, one in clues.trace.named.items()}, clues.size, sizes=sizes
+        {name: one.content for name, one in traced.trace.named.items()}, traced.size, sizes=sizes
     )
 
 
-def _least_score(own: Tensor, judged: Tensor, node: Node, clues: Clues) -> float | None:
+def _least_score(own: Tensor, judged: Tensor, node: Node, traced: TracedStep) -> float | None:
     """Return the cut that makes the judged detections of the detector's, or None if none does."""
     cuts = [
-        one.leaves[-1] for one in clues.trace.nodes if one.function in ("gt", "ge") and one.order > node.order
+        one.leaves[-1]
+        for one in traced.trace.nodes
+        if one.function in ("gt", "ge") and one.order > node.order
     ]
     # DETR's boxes are shares of the image, and no scale that a step gives them changes an overlap.
     first = CLASS if _has_queries(node) else 0
@@ -189,60 +193,60 @@ def _least_score(own: Tensor, judged: Tensor, node: Node, clues: Clues) -> float
     return None
 
 
-def _whole_batches(clues: Clues) -> list[tuple[dict[str, Any], dict[str, Any], str]]:
+def _whole_batches(traced: TracedStep) -> list[tuple[dict[str, Any], dict[str, Any], str]]:
     """Return the calls of the step's metrics, as one if it gives them an image at a time."""
-    calls = clues.trace.box_metrics
-    if not calls or len(calls) % clues.size or not all(name.startswith("0.") for name in calls[0][0]):
+    calls = traced.trace.box_metrics
+    if not calls or len(calls) % traced.size or not all(name.startswith("0.") for name in calls[0][0]):
         return calls
     found, true = dict[str, Any](), dict[str, Any]()
-    for number, call in enumerate(calls[:: len(calls) // clues.size]):
+    for number, call in enumerate(calls[:: len(calls) // traced.size]):
         for whole, own in zip((found, true), call[:2], strict=True):
             whole |= {f"{number}{name[1:]}": data for name, data in own.items()}
     return [(found, true, calls[0][2])]
 
 
-def _renumbers(clues: Clues, node: Node) -> bool:
+def _renumbers(traced: TracedStep, node: Node) -> bool:
     """Tell whether the step shifts classes, as by `labels + 1`, other than to give them to the detector."""
-    calls = (one for one in clues.trace.nodes if one.call is node.call)
+    calls = (one for one in traced.trace.nodes if one.call is node.call)
     given = {one.node for call in calls for operand in call.operands for one in operand.ancestors()}
     return any(
         one.function in ("add", "sub", "iadd", "isub")
         and [own.name.endswith("labels") for own in one.operands] == [True]
         and one not in given
-        for one in clues.trace.nodes
+        for one in traced.trace.nodes
     )
 
 
-def _is_rescaled(node: Node | None, objects: Tensor, clues: Clues) -> bool:
+def _is_rescaled(node: Node | None, objects: Tensor, traced: TracedStep) -> bool:
     """Tell whether the step has changed the size of its images, and their boxes too."""
     if node is None or _has_queries(node):
         return False
-    images = _values_in(_arguments(node, node.leaves)[_images_and_mask(node, clues.size)[0]])
+    images = _values_in(_arguments(node, node.leaves)[_images_and_mask(node, traced.size)[0]])
     if all(any(one.shape[-2:] == field.shape[-2:] for field in one.fields) for one in images):
         return False
-    given = true_boxes({name: one.content for name, one in clues.trace.named.items()}, clues.size)
+    given = true_boxes({name: one.content for name, one in traced.trace.named.items()}, traced.size)
     return given is None or not torch.equal(given[..., :CLASS].to(objects), objects[..., :CLASS])
 
 
-def follow(clues: Clues, given_objects: Any) -> tuple[Followed, Node | None, float]:
+def follow(traced: TracedStep, given_objects: Any) -> tuple[Followed, Node | None, float]:
     """Return the predictions of a detector's step, its call, and the score below which it drops boxes."""
-    task, node = Detection.of(clues.threshold), detector_call(clues)
-    found, objects = (None, None) if node is None else _own(node, clues)
+    task, node = Detection.of(traced.threshold), detector_call(traced)
+    found, objects = (None, None) if node is None else _own(node, traced)
     cut: float | None = -1.0
-    for named, true, form in _whole_batches(clues)[:1]:
-        judged, given = listed_detections(named, clues.size, form), true_boxes(true, clues.size, form)
+    for named, true, form in _whole_batches(traced)[:1]:
+        judged, given = listed_detections(named, traced.size, form), true_boxes(true, traced.size, form)
         if judged is None or given is None:
             raise ValueError(
                 "The step's metric gets another number of images than the batch has. Give it all of them."
             )
-        cut = None if node is None or found is None else _least_score(found, judged, node, clues)
+        cut = None if node is None or found is None else _least_score(found, judged, node, traced)
         if not _has_queries(node):
             found, objects = judged, given
         elif cut is None or objects is None:  # they are on the step's own scale then
             found, objects, cut = judged, given, None
     if given_objects is not None:
-        objects = task.labels(given_objects, clues.size, "labels")
-    elif node is not None and not clues.trace.box_metrics and _renumbers(clues, node):
+        objects = task.labels(given_objects, traced.size, "labels")
+    elif node is not None and not traced.trace.box_metrics and _renumbers(traced, node):
         raise ValueError(
             "The step renumbers classes, and judges its boxes later. Pass Recorder(labels=...), as a "
             "function of the batch that gives the true boxes with the detector's own numbers."
@@ -257,6 +261,6 @@ def follow(clues: Clues, given_objects: Any) -> tuple[Followed, Node | None, flo
                 else "Recorder(labels=...), as a function of the batch that gives them."
             )
         )
-    task = replace(task, displaced=_is_rescaled(node, objects, clues))
+    task = replace(task, displaced=_is_rescaled(node, objects, traced))
     followed = Followed(task, found if cut is None else _above(found, cut), objects, frozenset())
     return (replace(followed, obstacle=_REWORKED), node, -1.0) if cut is None else (followed, node, cut)

@@ -122,7 +122,7 @@ class Detection(Task):
             )
         return target.float()
 
-    def aim(self, labels: Tensor, index: int | None) -> Tensor:
+    def fixed_target(self, labels: Tensor, index: int | None) -> Tensor:
         """Return the largest true object, of any class or of one."""
         fits = (labels[..., CROWD] == 0) & (
             labels[..., CLASS] >= 0 if index is None else labels[..., CLASS] == index

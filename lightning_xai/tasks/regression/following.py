@@ -21,7 +21,7 @@ from lightning_xai.model.capture.layouts import (
 )
 from lightning_xai.model.capture.rows import unconverted
 from lightning_xai.model.inputs import widen
-from lightning_xai.tasks.following import FORWARD, Clues, Followed, is_displaced, is_raw
+from lightning_xai.tasks.following import FORWARD, Followed, TracedStep, is_displaced, is_raw
 from lightning_xai.tasks.masking import without_masked, without_unpicked
 from lightning_xai.tasks.regression.task import Regression
 
@@ -43,16 +43,16 @@ class Distance:
     result: Value | None = None
 
 
-def distances(clues: Clues, any_loss: bool = False) -> Iterator[Distance]:
+def distances(traced: TracedStep, any_loss: bool = False) -> Iterator[Distance]:
     """Yield them, whether or not the labels are the batch's. With `any_loss`, a cross-entropy is one too."""
-    for call in clues.trace.metrics:
-        pair = sorted((call.preds, call.target), key=lambda one: not clues.is_predicted(one))
-        if not call.classifies and clues.is_predicted(pair[0]) and not pair[1].learned:
+    for call in traced.trace.metrics:
+        pair = sorted((call.preds, call.target), key=lambda one: not traced.is_predicted(one))
+        if not call.classifies and traced.is_predicted(pair[0]) and not pair[1].learned:
             yield Distance(pair[0], pair[1], 2 if call.settings["family"].endswith(_SCALE_FREE) else 3)
-    for node in clues.trace.nodes:
+    for node in traced.trace.nodes:
         known = node.function in DISTANCES or (any_loss and node.function in BINARY_LOSSES)
         if (known or node.function in DIFFERENCES) and len(node.operands) > 1 and node.outputs:
-            scores, labels = sorted(node.operands[:2], key=lambda one: not clues.is_predicted(one))
+            scores, labels = sorted(node.operands[:2], key=lambda one: not traced.is_predicted(one))
             if (
                 (a := scores.node)
                 and (b := labels.node)
@@ -61,17 +61,17 @@ def distances(clues: Clues, any_loss: bool = False) -> Iterator[Distance]:
             ):
                 scores, labels = a.operands[0], b.operands[0]
             raw = known or is_raw(arrangements(scores)[-1], labels)
-            if clues.is_predicted(scores) and not labels.learned and raw:
-                yield Distance(_in_units(scores, node, clues), labels, 1 + known, node.outputs[0])
+            if traced.is_predicted(scores) and not labels.learned and raw:
+                yield Distance(_in_units(scores, node, traced), labels, 1 + known, node.outputs[0])
 
 
-def _in_units(scores: Value, loss: Node, clues: Clues) -> Value:
+def _in_units(scores: Value, loss: Node, traced: TracedStep) -> Value:
     """Return scores on the labels' scale, where a loss takes them on another."""
     logarithm = loss.function == "poisson_nll_loss" and loss.argument(2, "log_input", default=True)
     if not (logarithm or loss.function == "binary_cross_entropy_with_logits"):
         return scores
-    scores.content = clues.content(scores)
-    return derived(clues.trace, torch.exp if logarithm else torch.sigmoid, loss, scores)
+    scores.content = traced.content(scores)
+    return derived(traced.trace, torch.exp if logarithm else torch.sigmoid, loss, scores)
 
 
 def _layouts(value: Value) -> list[tuple[Value, bool]]:
@@ -129,13 +129,13 @@ def _steps_back(value: Value, start: Value) -> list[Node]:
     return nodes if value.key == start.key else []
 
 
-def _is_absolute(distance: Distance, clues: Clues) -> bool:
+def _is_absolute(distance: Distance, traced: TracedStep) -> bool:
     result = distance.result
-    nodes = [result.node, *clues.trace.users.get(result, ())] if result else []
+    nodes = [result.node, *traced.trace.users.get(result, ())] if result else []
     return any(node and node.function in ("l1_loss", "abs", "absolute") for node in nodes)
 
 
-def _undoes(later: Distance, earlier: Distance, clues: Clues) -> bool:
+def _undoes(later: Distance, earlier: Distance, traced: TracedStep) -> bool:
     """Tell whether a step has unscaled both sides of a distance, as by `y * std + mean`."""
     nodes = _steps_back(later.scores, earlier.scores)
     after = later.result is None or earlier.result is None or later.result.born > earlier.result.born
@@ -144,19 +144,19 @@ def _undoes(later: Distance, earlier: Distance, clues: Clues) -> bool:
     if any(node.function not in (*_FACTORS, *CONVERSIONS) for node in nodes):
         return True
     # A factor alone may also weigh a loss. Then the units are those in which the step takes its own MAE.
-    if (absolute := _is_absolute(later, clues)) != _is_absolute(earlier, clues):
+    if (absolute := _is_absolute(later, traced)) != _is_absolute(earlier, traced):
         return absolute
     return not any(one.fields and not one.learned for node in nodes for one in node.sources)
 
 
-def _chosen(found: list[tuple[Distance, Distance]], clues: Clues) -> list[tuple[Distance, Distance]]:
+def _chosen(found: list[tuple[Distance, Distance]], traced: TracedStep) -> list[tuple[Distance, Distance]]:
     """Return the distances that are of the step's predictions, each as it was measured and as paired."""
     if len({one.scores.key for _, one in found}) > 1:
         found = [(own, _of_all_outputs(one)) for own, one in found]
     found = [
         pair
         for pair in found
-        if pair[1].rank == 3 or not any(_undoes(one, pair[1], clues) for _, one in found)
+        if pair[1].rank == 3 or not any(_undoes(one, pair[1], traced) for _, one in found)
     ]
     # A metric comes before a loss. Of two scales, that of the labels as the batch has them comes first.
     best = max((one.rank == 3, unconverted(one.labels).is_field) for _, one in found)
@@ -177,13 +177,13 @@ def _chosen(found: list[tuple[Distance, Distance]], clues: Clues) -> list[tuple[
     )
 
 
-def _is_judged_as_it_is(output: Value, labels: Value, clues: Clues) -> bool:
+def _is_judged_as_it_is(output: Value, labels: Value, traced: TracedStep) -> bool:
     """Tell whether a step changes nothing about a module's output before it brings the labels in."""
-    before = (one for one in clues.descendants(output) if one.count == output.count and is_raw(one, labels))
+    before = (one for one in traced.descendants(output) if one.count == output.count and is_raw(one, labels))
     met = [
         one
         for one in before
-        if any(not is_raw(made, labels) for node in clues.trace.users.get(one, ()) for made in node.outputs)
+        if any(not is_raw(made, labels) for node in traced.trace.users.get(one, ()) for made in node.outputs)
     ]
     return all(output in arrangements(one) for one in met)
 
@@ -199,35 +199,37 @@ def _rows(values: Any, shape: tuple[int, ...]) -> Tensor:
     return widen(values.as_subclass(Tensor)).reshape(-1, *shape)
 
 
-def follow(clues: Clues) -> Followed:
+def follow(traced: TracedStep) -> Followed:
     """Return the predictions of a regressor's step, or raise `ValueError` with a remedy."""
     found = [
         (one, paired)
-        for one in distances(clues, any_loss=True)
-        if clues.is_label(one.labels) and (paired := by_sample(one, clues.size))
+        for one in distances(traced, any_loss=True)
+        if traced.is_label(one.labels) and (paired := by_sample(one, traced.size))
     ]
-    if clues.returned is not None:
+    if traced.returned is not None:
         found = [
-            pair for pair in found if pair[1].scores.key in {one.key for one in arrangements(clues.returned)}
+            pair for pair in found if pair[1].scores.key in {one.key for one in arrangements(traced.returned)}
         ]
-    if not found and clues.labels is not None:  # the loss is inside the model, or of the user's own making
-        outputs = [one for node in clues.trace.nodes if node.is_module for one in node.outputs if one.shape]
-        last = [one for one in outputs if one.node is outputs[-1].node and one.count == clues.labels.count]
-        last = [one for one in last if _is_judged_as_it_is(one, clues.labels, clues)]
-        unjudged = [Distance(one, clues.labels, 0) for one in ([clues.returned] if clues.returned else last)]
-        found = [(one, paired) for one in unjudged if (paired := by_sample(one, clues.size))]
+    if not found and traced.labels is not None:  # the loss is inside the model, or of the user's own making
+        outputs = [one for node in traced.trace.nodes if node.is_module for one in node.outputs if one.shape]
+        last = [one for one in outputs if one.node is outputs[-1].node and one.count == traced.labels.count]
+        last = [one for one in last if _is_judged_as_it_is(one, traced.labels, traced)]
+        unjudged = [
+            Distance(one, traced.labels, 0) for one in ([traced.returned] if traced.returned else last)
+        ]
+        found = [(one, paired) for one in unjudged if (paired := by_sample(one, traced.size))]
     if not found:
         raise ValueError(
             "Cannot tell which tensor holds the batch's predictions: the step measures no distance between "
             f"the labels and outputs of their shape, as with quantiles. Pass {FORWARD}, and if need be "
             "`labels=`."
         )
-    own, (best, *_) = zip(*_chosen(found, clues), strict=True)
-    labels = Regression().labels(clues.content(best.labels), clues.size, "labels")
-    labels = without_unpicked(labels, math.nan, own[0].labels, clues)
-    labels = without_masked(labels, math.nan, _unmasked(best.scores), best.labels, clues)
-    task = Regression(displaced=is_displaced(best.scores, best.labels, clues))
-    if clues.ignore_index is not None:
-        labels = labels.masked_fill(labels == clues.ignore_index, math.nan)
+    own, (best, *_) = zip(*_chosen(found, traced), strict=True)
+    labels = Regression().labels(traced.content(best.labels), traced.size, "labels")
+    labels = without_unpicked(labels, math.nan, own[0].labels, traced)
+    labels = without_masked(labels, math.nan, _unmasked(best.scores), best.labels, traced)
+    task = Regression(displaced=is_displaced(best.scores, best.labels, traced))
+    if traced.ignore_index is not None:
+        labels = labels.masked_fill(labels == traced.ignore_index, math.nan)
     arrange, value = partial(_rows, shape=labels.shape[1:]), best.scores
-    return Followed(task, arrange(clues.content(value)), labels, best.labels.fields, value, arrange)
+    return Followed(task, arrange(traced.content(value)), labels, best.labels.fields, value, arrange)

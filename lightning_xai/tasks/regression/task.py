@@ -99,12 +99,12 @@ class Regression(Task):
     def targets(self, values: Any, count: int) -> Tensor:
         return per_sample_classes(values, count, "target")
 
-    def aim(self, labels: Tensor, index: int | None) -> Tensor:
+    def fixed_target(self, labels: Tensor, index: int | None) -> Tensor:
         return torch.full((len(labels),), -is_map(labels) if index is None else index)
 
     def target(self, given: Tensor | None, outputs: Tensor) -> Tensor:
         """Return the index of an output: by default the first, and for a map -1, which is the mean."""
-        given = self.aim(outputs, None) if given is None else given
+        given = self.fixed_target(outputs, None) if given is None else given
         if given.is_cpu and not -1 <= int(given.min()) <= int(given.max()) < outputs[0].numel():
             raise ValueError(
                 f"`target` must be one of the {outputs[0].numel()} outputs, from 0, or -1 for their mean."

@@ -205,7 +205,7 @@ class Segmentation(Task):
             )
         return target if target.ndim else target.repeat(count)
 
-    def aim(self, labels: Tensor, index: int | None) -> Tensor:
+    def fixed_target(self, labels: Tensor, index: int | None) -> Tensor:
         """Return the labelled region of a class: by default of the largest one beside the background."""
         return self._region(labels, None if index is None else labels.new_full((len(labels),), index))
 

@@ -13,7 +13,7 @@ from lightning_xai.model.capture.layouts import (
     COMPARISONS,
     arrangements,
 )
-from lightning_xai.tasks.following import Clues
+from lightning_xai.tasks.following import TracedStep
 from lightning_xai.tasks.maps import OUTPUT_NAMES
 from lightning_xai.tasks.masking import selector
 
@@ -53,9 +53,9 @@ class Use:
     result: Value | None = None
 
 
-def _at(node: Node, clues: Clues) -> Use | None:
+def _at(node: Node, traced: TracedStep) -> Use | None:
     name = node.function
-    if not node.operands or not node.outputs or not clues.is_predicted(read := node.operands[0]):
+    if not node.operands or not node.outputs or not traced.is_predicted(read := node.operands[0]):
         return None
     if name in (*ALL_SOFTMAXES, *ALL_SIGMOIDS):
         return Use(arrangements(read), Rank.SQUASH, name in ALL_SOFTMAXES, of_probabilities=False)
@@ -73,17 +73,17 @@ def _at(node: Node, clues: Clues) -> Use | None:
         cut = 0.5 if name == "round" else node.argument(1, "other")
         cuts: tuple[float, ...] = (cut,) if isinstance(cut, int | float) else ()
         if isinstance(cut, Value) and not cut.fields and cut.count in (1, *read.shape[1:2]):
-            cuts = tuple(clues.content(cut).flatten().tolist())
-        if cuts or (isinstance(cut, Value) and cut.count < read.count and not clues.is_label(cut)):
+            cuts = tuple(traced.content(cut).flatten().tolist())
+        if cuts or (isinstance(cut, Value) and cut.count < read.count and not traced.is_label(cut)):
             return Use(arrangements(read), Rank.DECISION, False, threshold=cuts, result=node.outputs[0])
     return None
 
 
-def uses(clues: Clues) -> Iterator[Use]:
+def uses(traced: TracedStep) -> Iterator[Use]:
     """Yield them all, also those that are not per position."""
-    yield from filter(None, (_at(node, clues) for node in clues.trace.nodes))
-    for call in clues.trace.metrics:
-        if call.classifies and clues.is_predicted(call.preds) and not is_decided(call.preds):
+    yield from filter(None, (_at(node, traced) for node in traced.trace.nodes))
+    for call in traced.trace.metrics:
+        if call.classifies and traced.is_predicted(call.preds) and not is_decided(call.preds):
             competing, cut = call.preds.count > call.target.count, call.settings.get("threshold")
             decides = not {"thresholds", "n_bins"} & set(call.settings)
             yield Use(
@@ -94,10 +94,10 @@ def uses(clues: Clues) -> Iterator[Use]:
                 None if competing or not decides or cut is None else (cut,),
                 ignore_index=call.settings.get("ignore_index"),
             )
-    if clues.returned is not None:
-        yield Use(arrangements(clues.returned), Rank.RETURNED)
+    if traced.returned is not None:
+        yield Use(arrangements(traced.returned), Rank.RETURNED)
     modules = [
-        node for node in clues.trace.nodes if node.is_module and any(one.learned for one in node.outputs)
+        node for node in traced.trace.nodes if node.is_module and any(one.learned for one in node.outputs)
     ]
     for value in modules[-1].outputs if modules else ():
         if value.floating and (
@@ -112,32 +112,32 @@ def is_decided(value: Value) -> bool:
     return not origin.floating or (origin.node is not None and origin.node.function == "round")
 
 
-def labels_met(own: list[Use], clues: Clues) -> Iterator[Value]:
+def labels_met(own: list[Use], traced: TracedStep) -> Iterator[Value]:
     """Yield what may be the labels of some scores, the likeliest first, in any arrangement."""
     origin = own[0].chain[-1]
-    after = set(clues.descendants(origin))
-    metrics = [call.target for call in clues.trace.metrics if call.preds in after]
-    yield from (one for one in (*metrics, *(use.labels for use in own)) if one and clues.is_label(one))
+    after = set(traced.descendants(origin))
+    metrics = [call.target for call in traced.trace.metrics if call.preds in after]
+    yield from (one for one in (*metrics, *(use.labels for use in own)) if one and traced.is_label(one))
     mixed = {
         one
         for value in after
-        for node in clues.trace.users.get(value, ())
+        for node in traced.trace.users.get(value, ())
         for one in node.sources
-        if clues.is_label(one) and clues.inputs not in one.fields and one not in after
+        if traced.is_label(one) and traced.inputs not in one.fields and one not in after
         if one is not selector(node)
     }
-    if clues.labels is not None:
-        mixed = {one for one in mixed if clues.labels.fields & one.fields} or mixed
+    if traced.labels is not None:
+        mixed = {one for one in mixed if traced.labels.fields & one.fields} or mixed
     if mixed:  # a loss of the user's own making has its labels in several forms, which have one origin
         shared = set.intersection(*({one for one in value.ancestors() if one.fields} for value in mixed))
         likely = (one for one in shared if not (_is_one_hot(one) or _is_aside(one, mixed)))
         yield from sorted(likely, key=lambda one: -one.born)
-    if clues.labels is not None:
-        yield clues.labels
+    if traced.labels is not None:
+        yield traced.labels
     unread = [
         one
-        for one in clues.trace.fields
-        if one is not clues.inputs and len(one.shape) > 1 and clues.is_label(one)
+        for one in traced.trace.fields
+        if one is not traced.inputs and len(one.shape) > 1 and traced.is_label(one)
     ]
     unread = [one for one in unread if one not in origin.fields] or unread  # a model may take its labels too
     yield from unread if len(unread) == 1 else ()
@@ -157,14 +157,14 @@ def _is_one_hot(value: Value) -> bool:
     return all(value.count > field.count for field in value.fields)
 
 
-def class_axis(scores: tuple[int, ...], labels: tuple[int, ...], clues: Clues) -> int | None:
+def class_axis(scores: tuple[int, ...], labels: tuple[int, ...], traced: TracedStep) -> int | None:
     """Return the axis of scores that has the classes, if they fit labels per position.
 
     0 is a binary model's none.
     """
-    if not (len(scores) > 1 and scores[0] == clues.size and labels[:1] == (clues.size,)):
+    if not (len(scores) > 1 and scores[0] == traced.size and labels[:1] == (traced.size,)):
         return None
-    inputs, places = clues.inputs.shape if clues.inputs else (), [side for side in labels[1:] if side > 1]
+    inputs, places = traced.inputs.shape if traced.inputs else (), [side for side in labels[1:] if side > 1]
     axes = [len(scores) - 1, 1] if len(inputs) == 2 else [1, len(scores) - 1]
 
     def besides(axis: int) -> list[int]:

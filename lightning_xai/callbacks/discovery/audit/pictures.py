@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 from torch import Tensor
 
-from lightning_xai.callbacks.discovery.audit.knowledge import CHANGING, Knowledge
+from lightning_xai.callbacks.discovery.audit.training_set import CHANGING, TrainingSet
 from lightning_xai.engine.passes import Pass
 from lightning_xai.engine.previews import preview
 from lightning_xai.engine.training.listener import TrainingListener
@@ -25,7 +25,7 @@ Line = Mapping[str, Any]
 
 
 @dataclass
-class Album:
+class PreviewLookup:
     """Finds the picture or the text of a sample by its stage and id.
 
     Attributes:
@@ -35,7 +35,7 @@ class Album:
 
     current: Pass
     listener: TrainingListener
-    known: Knowledge
+    known: TrainingSet
     others: Mapping[str, Callable[[Any], Any]]
     previews: dict[Any, dict[str, Any]] = field(default_factory=dict)
 
@@ -85,22 +85,22 @@ class Album:
         return Thumbnail(picture, [f"{stage} {key}", *lines], "wrong" if wrong else "plain")
 
 
-def illustrate(report: Report, leaks: list[pa.Table], album: Album) -> None:
+def illustrate(report: Report, leaks: list[pa.Table], lookup: PreviewLookup) -> None:
     """Add a sheet for each of the report's tables, or to each a column with the first samples' texts."""
     tables = {name: table.rows for name, table in report.tables.items()}
     for name, table in report.tables.items():
-        most = 5 * _ERRORS if name == "duplicates" else album.current.settings.previews
+        most = 5 * _ERRORS if name == "duplicates" else lookup.current.settings.previews
         keys = table.rows["neighbour_id" if name == "neighbours" else "id"][:most].to_pylist()
-        texts = [album.of(TRAINING, key).get("text") for key in keys]
+        texts = [lookup.of(TRAINING, key).get("text") for key in keys]
         if any(texts):
             column = pa.array(texts + [None] * (len(table.rows) - len(texts)), pa.string())
             report.tables[name] = Table(table.caption, table.rows.append_column("text", column))
     for line in (line for table in leaks for line in table[: 5 * _ERRORS].to_pylist()):
-        album.of(TRAINING, line["twin_id"])
-    if not album.current.has_pictures:
+        lookup.of(TRAINING, line["twin_id"])
+    if not lookup.current.has_pictures:
         return
     suspects = [
-        album.thumbnail(TRAINING, line["id"], f"is {line['label']}", f"→ {line['likely_label']}", wrong=True)
+        lookup.thumbnail(TRAINING, line["id"], f"is {line['label']}", f"→ {line['likely_label']}", wrong=True)
         for line in tables["wrong_labels"][:_SHOWN].to_pylist()
     ]
     sheets = {
@@ -108,16 +108,16 @@ def illustrate(report: Report, leaks: list[pa.Table], album: Album) -> None:
             "Training labels in doubt", "The most doubtful first; → is the likely label.", _grid(suspects)
         ),
         "duplicates": _pairs(
-            "Copies within the training set", [tables["duplicates"]] if "duplicates" in tables else [], album
+            "Copies within the training set", [tables["duplicates"]] if "duplicates" in tables else [], lookup
         ),
-        "leaks": _pairs("Samples that have a twin in the training set", leaks, album),
+        "leaks": _pairs("Samples that have a twin in the training set", leaks, lookup),
     }
     if "neighbours" in tables:
         groups = groupby(tables["neighbours"][: 8 * _ERRORS].to_pylist(), itemgetter("stage", "id"))
         sheets["neighbours"] = Sheet(
             "The most confident errors, and their neighbours in the training set",
             "The model sees these as alike. They need not be the cause. Red: a label in doubt.",
-            [_neighbours(list(lines), album) for _, lines in islice(groups, _ERRORS)],
+            [_neighbours(list(lines), lookup) for _, lines in islice(groups, _ERRORS)],
         )
     for name, sheet in sheets.items():
         if any(one.picture is not None for row in sheet.rows for one in row):
@@ -128,27 +128,27 @@ def _grid(thumbnails: list[Thumbnail]) -> list[list[Thumbnail]]:
     return [thumbnails[row] for row in chunks(len(thumbnails), _COLUMNS)]
 
 
-def _pairs(title: str, tables: Iterable[pa.Table], album: Album) -> Sheet:
+def _pairs(title: str, tables: Iterable[pa.Table], lookup: PreviewLookup) -> Sheet:
     lines = [line for table in tables for line in table[:_PAIRS].to_pylist()][:_PAIRS]
     copies = [
-        album.thumbnail(
+        lookup.thumbnail(
             line["stage"], line["id"], f"is {line['label']}", "exact" if line["exact"] else "near"
         )
         for line in lines
     ]
     twins = [
-        album.thumbnail(TRAINING, line["twin_id"], f"is {line['twin_label']}", wrong=line["conflict"])
+        lookup.thumbnail(TRAINING, line["twin_id"], f"is {line['twin_label']}", wrong=line["conflict"])
         for line in lines
     ]
     return Sheet(title, "Each above its twin. Red: the labels differ.", [copies, twins])
 
 
-def _neighbours(lines: list[Line], album: Album) -> list[Thumbnail]:
+def _neighbours(lines: list[Line], lookup: PreviewLookup) -> list[Thumbnail]:
     error = lines[0]
     return [
-        album.thumbnail(error["stage"], error["id"], f"is {error['label']}", f"→ {error['prediction']}"),
+        lookup.thumbnail(error["stage"], error["id"], f"is {error['label']}", f"→ {error['prediction']}"),
         *(
-            album.thumbnail(
+            lookup.thumbnail(
                 TRAINING, one["neighbour_id"], f"is {one['neighbour_label']}", wrong=one["suspect"]
             )
             for one in lines

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from lightning_xai.callbacks.discovery.audit.knowledge import Knowledge
+from lightning_xai.callbacks.discovery.audit.training_set import TrainingSet
 from lightning_xai.engine.passes import Pass
 from lightning_xai.functional.discovery.duplicates import Pairs
 from lightning_xai.records import ledger
@@ -23,7 +23,7 @@ def _names(classes: np.ndarray, class_names: Sequence[str]) -> pa.Array:
     return pa.array(class_names, pa.string()).take(classes)
 
 
-def training_ledger(known: Knowledge, name: str) -> pa.Table:
+def training_ledger(known: TrainingSet, name: str) -> pa.Table:
     """Return a row per training sample, in the order of the ids. Its figures are means over the epochs."""
     own, margins = known.samples, known.samples.mean("margin")
     labels, rivals = (own.columns[key].astype(np.int64) for key in ("label", "rival"))
@@ -34,7 +34,7 @@ def training_ledger(known: Knowledge, name: str) -> pa.Table:
     return pa.table(columns | {f"{name}/{key}": values for key, values in further.items()}).sort_by("id")
 
 
-def label_report(known: Knowledge, class_names: Sequence[str]) -> Report:
+def label_report(known: TrainingSet, class_names: Sequence[str]) -> Report:
     """Return the samples whose labels are in doubt."""
     own, rows = known.samples, known.suspects.rows
     share = len(rows) / len(own.ids)
@@ -65,7 +65,7 @@ def label_report(known: Knowledge, class_names: Sequence[str]) -> Report:
 
 
 def _twins(
-    known: Knowledge, pairs: Pairs, stage: str, ids: pa.Array, labels: np.ndarray, names: Sequence[str]
+    known: TrainingSet, pairs: Pairs, stage: str, ids: pa.Array, labels: np.ndarray, names: Sequence[str]
 ) -> pa.Table:
     """Return the table of `find_duplicates`, conflicts first.
 
@@ -90,7 +90,7 @@ def _low(count: int, among: int) -> float:
     return rate(np.arange(among) < count, None)[1]
 
 
-def duplicate_report(known: Knowledge, class_names: Sequence[str]) -> Report:
+def duplicate_report(known: TrainingSet, class_names: Sequence[str]) -> Report:
     """Return the copies within the training set."""
     pairs, count = known.duplicates.within, len(known.copies.ids)
     ids = known.duplicates.copies.ids.take(pairs.rows)
@@ -109,7 +109,7 @@ def duplicate_report(known: Knowledge, class_names: Sequence[str]) -> Report:
     return _unless_blind(report, known)
 
 
-def _unless_blind(report: Report, known: Knowledge) -> Report:
+def _unless_blind(report: Report, known: TrainingSet) -> Report:
     """Rates that may be too low must pass no gate. What has been found still stands."""
     if known.blind_spot:
         report.scalars = dict.fromkeys(report.scalars, math.nan)
@@ -117,7 +117,7 @@ def _unless_blind(report: Report, known: Knowledge) -> Report:
     return report
 
 
-def leak_report(known: Knowledge, pairs: Pairs, current: Pass) -> Report:
+def leak_report(known: TrainingSet, pairs: Pairs, current: Pass) -> Report:
     """Return a pass's samples that have a twin in the training set, and its accuracy without them."""
     rows, right = current.ledger, ledger.correct(current.ledger)
     leaked, ids = np.isin(np.arange(len(rows)), pairs.rows), ledger.column(rows, "id").take(pairs.rows)
@@ -148,7 +148,7 @@ def leak_report(known: Knowledge, pairs: Pairs, current: Pass) -> Report:
 
 
 def neighbour_table(
-    known: Knowledge,
+    known: TrainingSet,
     embeddings: list[tuple[pa.Array, np.ndarray]],
     errors: pa.Table,
     class_names: Sequence[str],

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from lightning_xai.callbacks.base import Observer
 from lightning_xai.callbacks.discovery.audit import reports
-from lightning_xai.callbacks.discovery.audit.knowledge import Knowledge
-from lightning_xai.callbacks.discovery.audit.pictures import Album, illustrate
+from lightning_xai.callbacks.discovery.audit.pictures import PreviewLookup, illustrate
+from lightning_xai.callbacks.discovery.audit.training_set import TrainingSet
 from lightning_xai.callbacks.galleries import GALLERY_SIZE
 from lightning_xai.callbacks.recorder import recorder_of
 from lightning_xai.engine.datasets import found_names
@@ -23,7 +23,7 @@ from lightning_xai.engine.passes import Pass
 from lightning_xai.engine.ranks import collect, on_first_rank
 from lightning_xai.engine.samples import Batch
 from lightning_xai.engine.training.indices import noting_indices
-from lightning_xai.engine.training.listener import EMBEDDING_WIDTH, Heard, TrainingListener
+from lightning_xai.engine.training.listener import EMBEDDING_WIDTH, StepNotes, TrainingListener
 from lightning_xai.functional.discovery.duplicates import Pairs
 from lightning_xai.functional.discovery.properties import sketch
 from lightning_xai.model.compat import is_compiled
@@ -70,14 +70,14 @@ class TrainingAudit(Observer):
     def _fresh() -> dict[str, Any]:
         return {
             "_listener": None,
-            "_known": Knowledge(),
+            "_known": TrainingSet(),
             "_loader": None,
             "_held": {},
             "_tapping": ExitStack(),
         }
 
     _listener: TrainingListener | None
-    _known: Knowledge
+    _known: TrainingSet
     _loader: Any
     _held: dict[str, _Validation]
     _tapping: ExitStack
@@ -86,7 +86,7 @@ class TrainingAudit(Observer):
         return (
             super().__getstate__()
             | self._fresh()
-            | {"_known": Knowledge(self._known.sightings, self._known.refound)}
+            | {"_known": TrainingSet(self._known.sightings, self._known.refound)}
         )
 
     def state_dict(self) -> dict[str, Any]:
@@ -99,7 +99,7 @@ class TrainingAudit(Observer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
         if content := self.state.pop("sightings", None):
-            self._known = Knowledge(Sightings.from_bytes(content), self.state.pop("refound"))
+            self._known = TrainingSet(Sightings.from_bytes(content), self.state.pop("refound"))
 
     def scalar_names(self, trainer: Trainer) -> list[str]:
         return [
@@ -129,7 +129,7 @@ class TrainingAudit(Observer):
         if self._listener is not None:
             self._listener.start_epoch()
 
-    def _hear(self, method: Callable[[TrainingListener, Any], None], argument: Any) -> None:
+    def _tell_listener(self, method: Callable[[TrainingListener, Any], None], argument: Any) -> None:
         if (listener := self._listener) is not None and not listener.refusal:
             try:
                 method(listener, argument)
@@ -144,23 +144,23 @@ class TrainingAudit(Observer):
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        self._hear(TrainingListener.before, batch)
+        self._tell_listener(TrainingListener.before, batch)
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
-        self._hear(TrainingListener.backward, loss)
+        self._tell_listener(TrainingListener.backward, loss)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *batch: Any
     ) -> None:
-        self._hear(TrainingListener.after, outputs)
+        self._tell_listener(TrainingListener.after, outputs)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Bring all that the ranks have noted to the first, before a report or a checkpoint needs it."""
         if (listener := self._listener) is None or trainer.state.fn != "fit":
             return
-        heard = [Heard([], [], "")]
-        self._hear(lambda own, _: heard.append(own.take()), None)
-        shares = collect(trainer, lambda: (heard[-1], listener.refusal))
+        notes = [StepNotes([], [], "")]
+        self._tell_listener(lambda own, _: notes.append(own.take()), None)
+        shares = collect(trainer, lambda: (notes[-1], listener.refusal))
 
         def add() -> bool:
             known = self._known
@@ -272,8 +272,8 @@ class TrainingAudit(Observer):
             has_pictures=listener.content == "pictures",
             ledger=reports.training_ledger(known, self.name),
         )
-        album = Album(current, listener, known, {stage: one.inputs for stage, one in held.items()})
-        album.check()
+        lookup = PreviewLookup(current, listener, known, {stage: one.inputs for stage, one in held.items()})
+        lookup.check()
         report = reports.label_report(known, names)
         if known.signatures.copies is None:
             report.findings["no_copies"] = (
@@ -289,8 +289,8 @@ class TrainingAudit(Observer):
             report.tables["neighbours"] = Table(
                 caption, reports.neighbour_table(known, embeddings, ledger.stack(errors), names)
             )
-        illustrate(report, [one.leaks for one in held.values() if one.leaks], album)
-        return current, report, album.table()
+        illustrate(report, [one.leaks for one in held.values() if one.leaks], lookup)
+        return current, report, lookup.table()
 
 
 def _errors(current: Pass, name: str, most: int) -> pa.Table:

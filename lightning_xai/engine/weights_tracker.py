@@ -25,7 +25,7 @@ STALE = "it was not logged again, and its old value is stale."
 _FLAGS = (bool, int, float, str, Enum, type(None))
 
 
-class Witness:
+class WeightsTracker:
     """Follows one call of the Trainer. All ranks must call each method.
 
     Attributes:

@@ -18,7 +18,7 @@ from lightning_xai.records.verdicts import Verdict
 
 
 @dataclass
-class Watch:
+class GateEntry:
     """One gate during one call.
 
     Attributes:
@@ -35,53 +35,53 @@ class Watch:
 
 
 @dataclass
-class GateKeeper:
+class GateSet:
     """Stops the training that a gate has run out of patience with, and fails the call."""
 
     trainer: Trainer
     folder: str
     call: Call
-    watches: list[Watch] = field(default_factory=list)
+    entries: list[GateEntry] = field(default_factory=list)
     wants_best: bool = False
     _stopping: ExitStack = field(default_factory=ExitStack)
 
-    def _verdicts(self, watches: list[Watch], observation: Observation) -> list[Verdict]:
+    def _verdicts(self, entries: list[GateEntry], observation: Observation) -> list[Verdict]:
         """Judge one observation as if it were the last."""
         facts = Facts(self.folder, {"val": observation}, observation)
         return (
             on_first_rank(
-                self.trainer, lambda: [judge_gate(one.criterion, facts, one.baselines) for one in watches]
+                self.trainer, lambda: [judge_gate(one.criterion, facts, one.baselines) for one in entries]
             )
-            if watches
+            if entries
             else []
         )
 
-    def _begun(self, observation: Observation) -> list[Watch]:
+    def _begun(self, observation: Observation) -> list[GateEntry]:
         return [
             one
-            for one in self.watches
+            for one in self.entries
             if not one.criterion.is_of_the_test and observation.epoch >= one.criterion.after_epoch
         ]
 
     def observe(self, fresh: Observation) -> None:
-        watches = [one for one in self._begun(fresh) if one.patience is not None or not one.has_value]
-        for watch, verdict in zip(watches, self._verdicts(watches, fresh), strict=True):
+        entries = [one for one in self._begun(fresh) if one.patience is not None or not one.has_value]
+        for entry, verdict in zip(entries, self._verdicts(entries, fresh), strict=True):
             if verdict.value is None:
                 continue
-            watch.has_value, gate = True, watch.gate
-            if watch.patience is not None and (fresh.epoch + 1) % gate.every_n_epochs == 0:
+            entry.has_value, gate = True, entry.gate
+            if entry.patience is not None and (fresh.epoch + 1) % gate.every_n_epochs == 0:
                 gate.state["strikes"] = 0 if verdict.passed else gate.state.get("strikes", 0) + 1
-                if gate.state["strikes"] >= max(watch.patience, 1):
-                    self.call.stopped_by.append(watch.criterion.metric)
+                if gate.state["strikes"] >= max(entry.patience, 1):
+                    self.call.stopped_by.append(entry.criterion.metric)
                     self._stop()
 
     def check_names(self, known: Observation) -> None:
-        watches = [
+        entries = [
             one
             for one in self._begun(known)
             if not one.has_value and not is_promised(one.criterion.metric, self.trainer)
         ]
-        if any(verdict.unknown for verdict in self._verdicts(watches, known)):
+        if any(verdict.unknown for verdict in self._verdicts(entries, known)):
             self._stop()
 
     def _stop(self) -> None:
@@ -89,19 +89,19 @@ class GateKeeper:
         self._stopping.enter_context(without_minimums(self.trainer))
         self.trainer.should_stop = True
 
-    def _waits(self, watch: Watch, verdict: Verdict) -> bool:
-        return watch.criterion.is_of_the_test and self.call.function != "test" and verdict.value is None
+    def _waits(self, entry: GateEntry, verdict: Verdict) -> bool:
+        return entry.criterion.is_of_the_test and self.call.function != "test" and verdict.value is None
 
     def judge(self, facts: Facts) -> tuple[list[Verdict], bool]:
-        verdicts = [judge_gate(watch.criterion, facts, watch.baselines) for watch in self.watches]
-        return verdicts, not any(map(self._waits, self.watches, verdicts))
+        verdicts = [judge_gate(entry.criterion, facts, entry.baselines) for entry in self.entries]
+        return verdicts, not any(map(self._waits, self.entries, verdicts))
 
     def conclude(self, verdicts: list[Verdict] | None) -> None:
         self._stopping.close()
         due = []
-        for watch, verdict in zip(self.watches, verdicts or (), strict=False):
-            watch.gate.verdict, watch.gate.awaits_test = verdict, self._waits(watch, verdict)
-            if watch.gate.awaits_test:
+        for entry, verdict in zip(self.entries, verdicts or (), strict=False):
+            entry.gate.verdict, entry.gate.awaits_test = verdict, self._waits(entry, verdict)
+            if entry.gate.awaits_test:
                 rank_zero_info(f"The gate on {verdict.metric} waits for trainer.test.")
             else:
                 due.append(verdict)

@@ -6,10 +6,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lightning_xai.engine.training.listener import Heard
+from lightning_xai.engine.training.listener import StepNotes
 from lightning_xai.functional.discovery.duplicates import Duplicates
 from lightning_xai.records.columns import positions_in
-from lightning_xai.records.sightings import Copies, MeanSignatures, OtherSamples, Sightings, tallied
+from lightning_xai.records.sightings import MeanSignatures, OtherSamples, SampleSignatures, Sightings, tallied
 from lightning_xai.stats.wrong_labels import WrongLabels, wrong_labels
 
 _LEAST_REFOUND, _LEAST_COVERED = 0.9, 0.95
@@ -19,7 +19,7 @@ CHANGING = (
 )
 
 
-class Knowledge:
+class TrainingSet:
     """Grows with each epoch.
 
     Attributes:
@@ -61,7 +61,7 @@ class Knowledge:
             "second time. To count them, train two epochs without it."
         ) * (refound < _LEAST_REFOUND)
 
-    def add(self, shares: list[Heard], other_loader: bool) -> None:
+    def add(self, shares: list[StepNotes], other_loader: bool) -> None:
         """Take in what the ranks have noted. With another loader than before, the samples may be others."""
         self._silence = next((one.refusal for one in shares if one.refusal), self._silence)
         if singles := [part for one in shares for part in one.sightings]:
@@ -88,7 +88,7 @@ class Knowledge:
         return self.sightings
 
     @property
-    def copies(self) -> Copies:
+    def copies(self) -> SampleSignatures:
         """The signatures, where there are any."""
         assert self.signatures.copies is not None
         return self.signatures.copies
@@ -110,7 +110,9 @@ class Knowledge:
         """The search for copies, whose rows are in the order of the ids."""
         own = self.copies
         order = np.asarray(pc.sort_indices(own.ids))
-        return Duplicates(Copies(own.ids.take(order), own.signatures[order], own.hashes[order]), self.of_rows)
+        return Duplicates(
+            SampleSignatures(own.ids.take(order), own.signatures[order], own.hashes[order]), self.of_rows
+        )
 
     def rows_of(self, ids: pa.Array) -> np.ndarray:
         """Return where samples stand in `sightings`."""

@@ -10,13 +10,13 @@ from lightning_xai.functional.explanation import Target
 from lightning_xai.records.names import check_count
 from lightning_xai.tasks.base import TaskModel
 from lightning_xai.tasks.classification.task import Versus
-from lightning_xai.tasks.targets import aimed
+from lightning_xai.tasks.targets import with_target
 
 Wanted = int | str | Callable[[Tensor], Tensor] | None
 
 
 @dataclass(frozen=True)
-class Aim:
+class TargetChoice:
     """An explainer's `target`."""
 
     wanted: Wanted
@@ -34,9 +34,9 @@ class Aim:
                 raise ValueError(f"target='contrast' is for classification, and this is {model.task.name}.")
             return model, Versus(None, labels)
         if self.wanted in (None, "label"):
-            return model, model.task.aim(labels, None)
-        model, index = aimed(model, self.wanted, class_names)
-        return model, None if index is None else model.task.aim(labels, index)
+            return model, model.task.fixed_target(labels, None)
+        model, index = with_target(model, self.wanted, class_names)
+        return model, None if index is None else model.task.fixed_target(labels, index)
 
     def in_words(self, current: Pass) -> str:
         """Return it for a caption."""

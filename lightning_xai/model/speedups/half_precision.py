@@ -68,7 +68,7 @@ def is_faster_in_bfloat16(device: torch.device) -> bool:
     return device.type == "cpu" and cpu_has_bfloat16()
 
 
-def halved(model: P, inputs: Any) -> P:
+def in_bfloat16(model: P, inputs: Any) -> P:
     """Return a rough and fast version of a model, or else the model. Call it inside `model.observed()`.
 
     Args:
@@ -78,7 +78,7 @@ def halved(model: P, inputs: Any) -> P:
     if not model.tunable or kind_of(inputs) == "rows":
         return model
     weight, module = model.weight, model.module
-    if module is None or weight is None or weight.dtype != torch.float32 or model.is_halved:
+    if module is None or weight is None or weight.dtype != torch.float32 or model.is_half_precision:
         return model
     if sum(one.numel() for one in module.parameters()) < LEAST_WEIGHTS or not is_faster_in_bfloat16(
         weight.device
