@@ -51,9 +51,8 @@ class _Probing:
     lacking: int | None = None  # how many samples the masker needs as its background
     masker: Masker | None = None
     errors: list[tuple[Sample, Any]] = field(default_factory=list)  # each with its explanation
-    late: dict[str, dict[str, Any]] = field(
-        default_factory=dict
-    )  # the figures that had to wait for it, by id
+    # The figures that had to wait for it, by id.
+    late: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
 class Prober(Observer):
@@ -96,10 +95,8 @@ class Prober(Observer):
 
     def _take_errors(self, batch: Batch, current: Pass) -> None:
         """Explain a batch's errors now, so that none is kept, unless they must wait for a background."""
-        state, most = (
-            current.state(self.name, _Probing),
-            _USUAL_ERRORS if self.max_errors is None else self.max_errors,
-        )
+        state = current.state(self.name, _Probing)
+        most = _USUAL_ERRORS if self.max_errors is None else self.max_errors
         if state.lacking:
             current.reservoir(f"{self.name}/errors", most).offer(batch, batch.wrong, batch.severity)
             return

@@ -46,15 +46,16 @@ class Recorder(HookHost):
     Args:
         inputs: An index, a key or a function of the batch. By default item 0 or a usual key like `image`, if
             the model reads it, or else the largest field that it reads.
-        labels: Likewise. By default those that the step judges against, or else item 1 or a usual key such
-            as `label`. Where the step judges several heads, it picks one.
+        labels: An index, a key or a function of the batch. By default those that the step judges against, or
+            else item 1 or a usual key such as `label`. Where the step judges several heads, it picks one.
         task: `"classification"`, `"regression"`, `"segmentation"` or `"detection"`. By default the step shows
             it.
         tolerance: For the last three, the error up to which a sample counts as right: by default a quarter of
             the labels' standard deviation, or 0.3 in its IoU or its F1.
-        ids: As `inputs`, a unique name per sample. By default its index in the dataset, or a fingerprint of
-            its content where the loader's order is not fixed.
-        groups: Likewise, what samples belong together (a video, a patient). Intervals and tests respect it.
+        ids: The index, key or function that gives a unique name per sample. By default its index in the
+            dataset, or a fingerprint of its content where the loader's order is not fixed.
+        groups: The index, key or function that says which samples belong together (a video, a patient).
+            Intervals and tests respect it.
         attributes: Keys of the batch to keep, or names mapped to an index, a key or a function.
         metadata: A DataFrame, or a CSV or Parquet file, whose columns become attributes, joined by id.
             `groups` may name one of them.
@@ -82,7 +83,7 @@ class Recorder(HookHost):
         keep: Delete this run's stored passes but for the last so many of each stage, and those that a
             callback still compares with. By default all stay.
         every_n_epochs: How often to show the galleries. A pass is recorded whenever any callback is due.
-        name: As for every callback.
+        name: The first part of its scalars' names. Two callbacks of one kind need two names.
     """
 
     kind, default_name = "Recorder", "recorder"

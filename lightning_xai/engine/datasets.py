@@ -55,9 +55,8 @@ def found_space(loader: Any, images: Any, space: PixelSpace) -> PixelSpace:
 
 def _normalisation(dataset: Any) -> PixelSpace | None:
     steps = list(_steps(getattr(dataset, "transform", None) or getattr(dataset, "transforms", None)))
-    kinds = [
-        _is(step, "Normalize", "ImageClassification") for step in steps
-    ]  # the second is of `weights.transforms()`
+    # The second is of `weights.transforms()`.
+    kinds = [_is(step, "Normalize", "ImageClassification") for step in steps]
     if kinds != [False] * (len(steps) - 1) + [True]:
         return None
     return PixelSpace.of((steps[-1].mean, steps[-1].std), None)

@@ -203,11 +203,9 @@ class Journal(XAICallback):
             why = "the weights were changed after training had ended. Call trainer.validate."
             call.last = Observation("val", call.last.epoch, call.last.step, weights, trained=True, unseen=why)
             self._tracker.seen.append(weights)
-        call.status, call.weights, self.call = (
-            "failed" if is_tuning() else "finished",
-            self._tracker.seen,
-            None,
-        )
+        call.status = "failed" if is_tuning() else "finished"
+        call.weights = self._tracker.seen
+        self.call = None
         self.state = {"run": call.run}
         verdicts = None if is_tuning() else on_first_rank(trainer, lambda: self._conclude(trainer, call))
         try:

@@ -123,12 +123,7 @@ class ScoresPath:
         """Equal for steps that compute the same function of a sample."""
         exits = [(node.operands[0].key, repr(node.result)) for node in self.exits]
         return hash(
-            (
-                self.value.key,
-                self.start and self.start.key,
-                *exits,
-                *(id(one.content) for one in self.shared),
-            )
+            (self.value.key, self.start and self.start.key, *exits, *(id(one.content) for one in self.shared))
         )
 
     def replay(self, root: nn.Module) -> Replay:

@@ -81,9 +81,8 @@ class OtherTasks:
         found, traced = self._follow(name), self.traced
         assert found.value is not None
         given = self.settings.reader.inputs is not None
-        others = (
-            found.label_fields if found.value.fields - found.label_fields else frozenset()
-        )  # a series is both
+        # A series is both.
+        others = found.label_fields if found.value.fields - found.label_fields else frozenset()
         inputs = inputs_of(found.value, self.before.inputs, given, others, traced.size)
         scores_path = ScoresPath.of(
             traced.trace,

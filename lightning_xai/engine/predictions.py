@@ -136,10 +136,8 @@ class PredictionFinder:
                 "what they are. Pass Recorder(outputs='logits') or outputs='probabilities'."
             )
         fields = [value for value in trace.fields if value in set(scores.value.ancestors())]
-        path, copies = (
-            Path(scores.value, fields, self._root),
-            [copy.deepcopy(value.content) for value in fields],
-        )
+        path = Path(scores.value, fields, self._root)
+        copies = [copy.deepcopy(value.content) for value in fields]
         with self._model.observed(), self._model.precision(), ScoreWatch() as watch:
             again = path.run(self._root, copies)
         in_torch = isinstance(again, Tensor) and not scores.value.returned

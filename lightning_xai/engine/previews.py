@@ -51,10 +51,8 @@ class Previews:
         for row in wrong[np.argsort((batch.draws if batch.severity is None else batch.severity)[wrong])]:
             if len(self._new) >= min(self._allowance, share):
                 break
-            key, marked = (
-                str(batch.ids[row].as_py()),
-                current.has_pictures and batch.task.has_places(batch.labels),
-            )
+            key = str(batch.ids[row].as_py())
+            marked = current.has_pictures and batch.task.has_places(batch.labels)
             if (key not in self._made or marked) and _is_shown(batch.inputs[row], current):
                 self._new[key] = batch.sample(row, None, to_show=True)
         if current.classifies and _is_shown(batch.inputs[0], current):

@@ -235,10 +235,8 @@ class Recording:
         reservoirs: dict[str, Reservoir] = {}
         for name, reservoir in (item for share in shares for item in share.reservoirs.items()):
             reservoirs.setdefault(name, reservoir).absorb(reservoir)
-        names, judged = (
-            max((share.class_names for share in shares), key=len),
-            any(one.judged for one in shares),
-        )
+        names = max((share.class_names for share in shares), key=len)
+        judged = any(one.judged for one in shares)
         return faults, replace(
             shares[0],
             rows=self._join(shares),

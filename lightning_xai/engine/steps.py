@@ -34,10 +34,7 @@ from lightning_xai.model.capture.tracer import Tracer
 from lightning_xai.model.devices import HostTransfer
 from lightning_xai.model.inputs import Layout
 from lightning_xai.records.ledger import CLASSIFICATION, IGNORED_LABEL
-from lightning_xai.tasks.classification.following import (
-    ignored_index,
-    judged_rows,
-)
+from lightning_xai.tasks.classification.following import ignored_index, judged_rows
 from lightning_xai.tasks.classification.scores import Outputs
 from lightning_xai.tasks.classification.tracks import as_matrix
 from lightning_xai.tasks.recognition import check_self_supervised, task_of

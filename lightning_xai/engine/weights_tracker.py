@@ -42,9 +42,8 @@ class WeightsTracker:
         self.trainer, self._stamp = trainer, stamp
         self._users = UsersScalars(trainer)
         self._of_training: dict[str, list[float]] = {}
-        self._around: list[
-            str
-        ] = []  # the weights before, during and after the last pass: hooks may swap them
+        # The weights before, during and after the last pass: hooks may swap them.
+        self._around: list[str] = []
         self._before: Attributes = {}
         self._flags: Attributes = {}  # as hooks set them for a validation, such as to use averaged weights
         self._prepared = False  # whether hooks set the module up for a pass, which a closing pass cannot

@@ -67,7 +67,7 @@ class PartsExplanation(Explanation):
         weights: (N, parts), padded with zeros where a sample has fewer parts than another.
         parts: Each sample's parts, with their `names`, and for an image its `segments`.
         class_names: For showing the result.
-        task: Likewise.
+        task: Names the targets when the result is shown.
     """
 
     weights: Tensor

@@ -101,14 +101,16 @@ def map_quality(
     Args:
         model: A module that returns logits.
         inputs: Images, (N, C, H, W).
-        target: As in `saliency`.
+        target: The class to explain, for all samples or for each; by default the predicted one. Or a class's
+            name, a `Versus`, or a function from the model's outputs to a score per sample.
         methods: Some of `"saliency"`, `"grad_cam"`, `"occlusion"`, `"integrated_gradients"` and
             `"smooth_grad"`, or names mapped to functions that are called like these.
         mask: Where the object is: a box, a mask, or a mask per image.
         baseline: What a deleted cell becomes, as in `occlusion`.
         seed: Draws the random orders and shuffles the weights.
-        task: As in `saliency`.
-        batch_size: As in `saliency`.
+        task: `"classification"`, `"regression"`, `"segmentation"` or `"detection"`. It says what the model
+            returns, and what a target or a label is.
+        batch_size: Samples per call of the model; by default chosen for the device.
     """
     named, wrapped = name_methods(methods), task_model(model, task)
     with wrapped.observed():
@@ -135,9 +137,9 @@ def map_quality(
         by_chance = torch.stack([curves(order) for order in orders]).mean((0, 3))
         results = {}
         for name, method in named.items():
-            maps, (deletion, insertion) = (
-                first[name].values,
-                curves(cells[name] + 1e-6 * cells[name].abs().amax((1, 2), keepdim=True) * orders[0]),
+            maps = first[name].values
+            (deletion, insertion) = curves(
+                cells[name] + 1e-6 * cells[name].abs().amax((1, 2), keepdim=True) * orders[0]
             )
             others = [drift(cells[name], cells[other]).rank_correlation for other in named if other != name]
             checks = (

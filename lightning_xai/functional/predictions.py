@@ -18,7 +18,8 @@ def predictions(logits: Any, labels: Any, *, task: TaskName = "classification") 
         logits: (N, classes), or a binary model's (N,). For another task, what its model returns, with the
             classes of a segmentation on axis 1.
         labels: The true classes, values, masks or boxes.
-        task: As in `saliency`.
+        task: `"classification"`, `"regression"`, `"segmentation"` or `"detection"`. It says what the model
+            returns, and what a target or a label is.
 
     Example:
         >>> predictions(torch.tensor([2.0, -1.0]), [1, 1]).prediction.tolist()

@@ -120,11 +120,7 @@ class Parts(ABC):
         return model, self.build(neighbours)
 
     def score(
-        self,
-        model: P,
-        neighbours: np.ndarray,
-        ask: Callable[[P, Any], Tensor],
-        batch_size: int | None,
+        self, model: P, neighbours: np.ndarray, ask: Callable[[P, Any], Tensor], batch_size: int | None
     ) -> np.ndarray:
         """Return `ask(model, inputs)` for each neighbour, with one batch of inputs in memory at a time."""
         size = batch_size or self.batch_size

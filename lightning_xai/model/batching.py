@@ -13,10 +13,8 @@ from lightning_xai.model.predictor import Predictor
 from lightning_xai.records.names import check_count
 
 _CPU_VALUES = 2**20  # input values per batch: about 7 photographs, so that activations stay in the cache
-_GPU_VALUES, _MOST_GPU_VALUES = (
-    2**23,
-    2**26,
-)  # where the free memory is unknown; and beyond which nothing is gained
+_GPU_VALUES = 2**23  # where the free memory is unknown
+_MOST_GPU_VALUES = 2**26  # larger batches gain nothing
 _BYTES_PER_VALUE = 1024  # about twice what the backward pass of a ResNet-50 needs
 _MOST_ROWS, _VALUES_PER_TOKEN = 1024, 512
 _MOST_CPU_IMAGES = 64  # networks for small images keep their full size for longer

@@ -91,12 +91,7 @@ def untouched(model: nn.Module | None) -> Iterator[None]:
     modules = [] if model is None else list(model.modules())
     modes = [module.training for module in modules]
     buffers = [(m, name, b) for m in modules for name, b in own_buffers(m).items() if type(b) is Tensor]
-    with (
-        private_randomness(),
-        torch.inference_mode(False),
-        torch.no_grad(),
-        eager(),
-    ):
+    with private_randomness(), torch.inference_mode(False), torch.no_grad(), eager():
         try:
             for module in modules:
                 if module.training:

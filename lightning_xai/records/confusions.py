@@ -17,11 +17,9 @@ _ALARMING_SHARE, _ALARMING_RATIO = 0.08, 2  # of a class, and over the mean of a
 
 def confusions(rows: pa.Table, class_names: Sequence[str], explained: np.ndarray) -> Report:
     """Rank the confusions, and name the pairs that stand out. Errors that are `explained` raise no alarm."""
-    labels, predictions, names = (
-        ledger.values(rows, "label"),
-        ledger.values(rows, "prediction"),
-        distinct_names(class_names),
-    )
+    labels = ledger.values(rows, "label")
+    predictions = ledger.values(rows, "prediction")
+    names = distinct_names(class_names)
     wrong, groups = (labels != predictions) & (predictions >= 0), group_codes(ledger.groups(rows), len(rows))
     if not wrong.any():
         return Report()

@@ -24,15 +24,11 @@ class Diagnosis:
 
 def diagnose(rows: pa.Table, class_names: Sequence[str]) -> Diagnosis:
     """Name collapse, chance level or imbalance, the first that applies."""
-    labels, predictions, right = (
-        ledger.values(rows, "label"),
-        ledger.values(rows, "prediction"),
-        ledger.correct(rows),
-    )
-    counts, groups = (
-        np.bincount(labels, minlength=len(class_names)),
-        group_codes(ledger.groups(rows), len(rows)),
-    )
+    labels = ledger.values(rows, "label")
+    predictions = ledger.values(rows, "prediction")
+    right = ledger.correct(rows)
+    counts = np.bincount(labels, minlength=len(class_names))
+    groups = group_codes(ledger.groups(rows), len(rows))
     times_predicted = np.bincount(predictions[predictions >= 0], minlength=len(counts))
     if len(rows) < _LEAST_SAMPLES or np.count_nonzero(counts) < 2:
         return Diagnosis({}, np.zeros(len(rows), bool))

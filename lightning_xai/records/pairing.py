@@ -60,7 +60,7 @@ def paired_errors(
 
     Args:
         correct_a: Whether the first model is right on each sample.
-        correct_b: Likewise for the second.
+        correct_b: Whether the second is.
         ids_a: The ids of the first model's samples.
         ids_b: Those of the second's, in any order. Without them the rows are taken to be in the same order.
         groups: Each sample's group, in the order of `correct_a`.

@@ -62,12 +62,7 @@ class Sightings:
         rival: np.ndarray,
     ) -> "Sightings":
         """Return single sightings, from the log-probabilities of the label and of the highest other class."""
-        whole = {
-            "given": given,
-            "label": label,
-            "rival": rival,
-            "seen": np.ones(len(ids)),
-        }
+        whole = {"given": given, "label": label, "rival": rival, "seen": np.ones(len(ids))}
         sums = dict(
             zip(_SUMMED, (own - best, np.exp(np.maximum(own, best)), -own, np.ones_like(own)), strict=True)
         )
@@ -135,10 +130,8 @@ def tallied(before: Sightings | None, singles: list[Sightings]) -> Sightings:
     votes = own["votes"][rows] + weights * own["seen"][rows] * np.where(
         own["rival"][rows] == new["rival"], 1, -1
     )
-    own["rival"][rows], own["votes"][rows] = (
-        np.where(votes < 0, new["rival"], own["rival"][rows]),
-        np.abs(votes),
-    )
+    own["rival"][rows] = np.where(votes < 0, new["rival"], own["rival"][rows])
+    own["votes"][rows] = np.abs(votes)
     return Sightings(ids, own, early)
 
 

@@ -12,11 +12,9 @@ from lightning_xai.records.results.tasks import RESULTS
 from lightning_xai.records.run import TRAINING, Run, StoredPass, load_run
 
 TALLIES = ("passes", "times_wrong", "times_forgotten", "label_score")
-CONFIDENTLY_WRONG, FORGOTTEN, OUTLIER = (
-    "confidently wrong",
-    "learned and forgotten",
-    "far worse than the rest",
-)
+CONFIDENTLY_WRONG = "confidently wrong"
+FORGOTTEN = "learned and forgotten"
+OUTLIER = "far worse than the rest"
 _READ = (*PAIRING_COLUMNS, "confidence", "loss", "correct", "group")
 _DEVIATIONS = 9  # median absolute deviations above the median error: 4.3 standard deviations of noise
 

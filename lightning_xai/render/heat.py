@@ -40,10 +40,8 @@ def overlay(base: np.ndarray, values: np.ndarray, signed: bool) -> np.ndarray:
     heat = (heat / (np.quantile(np.abs(heat), 0.995) or np.abs(heat).max() or 1)).clip(-1, 1)
     grey = base.mean(2, keepdims=True)
     if signed:
-        colours, opacity = (
-            np.where(heat[..., None] > 0, FOR, AGAINST),
-            np.abs(heat)[..., None],
-        )
+        colours = np.where(heat[..., None] > 0, FOR, AGAINST)
+        opacity = np.abs(heat)[..., None]
         blend = 0.6 * grey * (1 - opacity) + colours * opacity
     else:
         blend = 0.3 * grey + 0.7 * colormaps["inferno"](heat.clip(0, 1), bytes=True)[..., :3]

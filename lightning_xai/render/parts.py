@@ -71,10 +71,8 @@ def weights_card(
             painted[find_boundaries(inside, mode="inner")] = colour
         image = Image.fromarray(painted.round().astype(np.uint8))
         for index in (index for index in shown if (labels == index).any()):
-            depth, number = (
-                distance_transform_edt(np.pad(labels == index, 1)),
-                lettering(str(index), 13, _SIDE),
-            )
+            depth = distance_transform_edt(np.pad(labels == index, 1))
+            number = lettering(str(index), 13, _SIDE)
             y, x = divmod(int(depth.argmax()), depth.shape[1])
             image.paste("white", (x - number.width // 2, y - number.height // 2), number)
         pictures = [("", np.asarray(image))]

@@ -84,9 +84,8 @@ def spread_test(baselines: list[np.ndarray], means: np.ndarray, margin: float) -
     scores = np.array([one.mean(1) for one in baselines])
     flips = np.array([(one.var(0, ddof=1).sum() + 0.5 / runs) / one.shape[1] ** 2 for one in baselines])
     sizes = np.array([one.shape[1] for one in baselines])
-    usual = (
-        float(flips @ sizes**2) / sizes.sum() / sizes
-    )  # seeds that happen to agree in a slice prove little
+    # Seeds that happen to agree in a slice prove little.
+    usual = float(flips @ sizes**2) / sizes.sum() / sizes
     units = (scores - scores.mean(1, keepdims=True)) / np.sqrt(usual)[:, None]
     shared = float(np.square(units.mean(0)).sum()) / (runs - 1)  # what a seed does to all slices at once
     own = float(np.square(units - units.mean(0)).sum()) / (runs - 1) / slices

@@ -178,14 +178,10 @@ class AttackCallback(Prober):
             current.state(self.name, _Probed).epsilons = self.share(current.probes, shortest, current)
 
     def report(self, current: Pass) -> Report:
-        clean, attacked = (
-            current.results(),
-            {e: current.results(f"{self.name}/{_key(e)}/") for e in self.epsilons},
-        )
-        audit, metric = (
-            audit_report(self.name, {e: one.correct for e, one in attacked.items()}, current),
-            clean.headline,
-        )
+        clean = current.results()
+        attacked = {e: current.results(f"{self.name}/{_key(e)}/") for e in self.epsilons}
+        audit = audit_report(self.name, {e: one.correct for e, one in attacked.items()}, current)
+        metric = clean.headline
         report, name, largest = self._by_slice(current, attacked), metric.name, self.epsilons[-1]
         curve = {e: one.overall() for e, one in ({0.0: clean} | attacked).items()}
         report.scalars |= {f"{_key(e)}/{name}": curve[e][0] for e in self.epsilons}

@@ -21,10 +21,11 @@ class FGSM(AttackCallback):
             figures, intervals and slices are then about these.
         by: Slices, as in `SliceMetrics`. By default that callback's, or else the classes.
         examples: How many adversarial inputs to store exactly, per epsilon.
-        audit_queries: As in `functional.fgsm`. None switches the audit and the probes' smallest epsilons off.
+        audit_queries: How many forward passes to search without gradients, for a sample that holds and whose
+            gradient misleads. None switches this audit and the probes' smallest epsilons off.
         batch_size: Samples per call of the model; by default chosen for the device.
-        every_n_epochs: As for every callback.
-        name: As for every callback.
+        every_n_epochs: Work in every n-th epoch of `fit`.
+        name: The first part of its scalars' names. Two callbacks of one kind need two names.
     """
 
     kind, default_name = "FGSM", "fgsm"

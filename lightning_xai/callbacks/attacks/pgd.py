@@ -16,18 +16,21 @@ class PGD(AttackCallback):
 
     Args:
         epsilons: Budgets in pixel units, given the Recorder's `normalize` and `bounds`.
-        steps: As in `functional.pgd`. Each costs a forward and a backward pass per sample that still holds.
-        step_size: As in `functional.pgd`.
+        steps: Steps per start. Each costs a forward and a backward pass per sample that still holds.
+        step_size: In pixel units. By default 2.5 x epsilon / steps.
         norm: `"inf"` or `"l2"`.
-        random_start: As in `functional.pgd`, from the Recorder's seed.
-        restarts: As in `functional.pgd`.
-        subset: As in `FGSM`.
-        by: As in `FGSM`.
-        examples: As in `FGSM`.
-        audit_queries: As in `FGSM`.
-        batch_size: As in `FGSM`.
-        every_n_epochs: As for every callback.
-        name: As for every callback.
+        random_start: Start at a random point within the budget, drawn by the Recorder's seed, and not at the
+            input.
+        restarts: How many random starts to try.
+        subset: Attack only so many samples: the same ones in every pass, drawn by the Recorder's seed. All
+            figures, intervals and slices are then about these.
+        by: Slices, as in `SliceMetrics`. By default that callback's, or else the classes.
+        examples: How many adversarial inputs to store exactly, per epsilon.
+        audit_queries: How many forward passes to search without gradients, for a sample that holds and whose
+            gradient misleads. None switches this audit and the probes' smallest epsilons off.
+        batch_size: Samples per call of the model; by default chosen for the device.
+        every_n_epochs: Work in every n-th epoch of `fit`.
+        name: The first part of its scalars' names. Two callbacks of one kind need two names.
     """
 
     kind, default_name = "PGD", "pgd"
@@ -71,11 +74,4 @@ class PGD(AttackCallback):
 
     def attack(self, batch: Batch, current: Pass, **shared: Any) -> Attack:
         options: dict[str, Any] = self.options | ({"steps": 1, "restarts": 1} if current.rehearsal else {})
-        return pgd(
-            batch.model,
-            batch.inputs,
-            batch.labels,
-            self.epsilons,
-            **options,
-            **shared,
-        )
+        return pgd(batch.model, batch.inputs, batch.labels, self.epsilons, **options, **shared)

@@ -19,13 +19,15 @@ class StrongAttack(AttackCallback):
     Args:
         epsilons: Budgets in pixel units, given the Recorder's `normalize` and `bounds`.
         norm: `"inf"` or `"l2"`.
-        subset: As in `FGSM`.
-        by: As in `FGSM`.
-        examples: As in `FGSM`.
-        audit_queries: As in `FGSM`.
-        batch_size: As in `FGSM`.
-        every_n_epochs: As for every callback.
-        name: As for every callback.
+        subset: Attack only so many samples: the same ones in every pass, drawn by the Recorder's seed. All
+            figures, intervals and slices are then about these.
+        by: Slices, as in `SliceMetrics`. By default that callback's, or else the classes.
+        examples: How many adversarial inputs to store exactly, per epsilon.
+        audit_queries: How many forward passes to search without gradients, for a sample that holds and whose
+            gradient misleads. None switches this audit and the probes' smallest epsilons off.
+        batch_size: Samples per call of the model; by default chosen for the device.
+        every_n_epochs: Work in every n-th epoch of `fit`.
+        name: The first part of its scalars' names. Two callbacks of one kind need two names.
     """
 
     kind, default_name = "StrongAttack", "strong_attack"

@@ -52,15 +52,16 @@ class ShortcutScan(Prober):
     """Finds the window, feature or word that decides the prediction, by pasting it from other classes.
 
     Args:
-        window: As in `functional.shortcut_scan`: by default a quarter of each side.
+        window: The size of an image's parts: a side, or a tuple (height, width). By default a quarter of each
+            side.
         stride: By default half the window.
         count: How many samples to scan, seeded and stratified. Each costs a forward pass per part.
         peaks: For cues that move: also paste each donor's most salient window over the sample's own.
         alarm: A finding is an alarm if the whole interval of a follow rate lies above this, or that of a
             flip rate above twice this.
         batch_size: Inputs per call of the model; by default chosen for the device.
-        every_n_epochs: As for every callback.
-        name: As for every callback.
+        every_n_epochs: Work in every n-th epoch of `fit`.
+        name: The first part of its scalars' names. Two callbacks of one kind need two names.
     """
 
     kind, default_name = "ShortcutScan", "shortcuts"

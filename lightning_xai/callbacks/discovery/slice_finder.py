@@ -74,7 +74,7 @@ def _taken_for(one: FoundSlice, current: Pass) -> str:
 
 
 def _of_degrees(one: FoundSlice, current: Pass) -> tuple[float, bool, str]:
-    """Likewise.
+    """Return the gap, the alarm and the words for a slice of a task whose errors have a size.
 
     The gap is that of the samples' own errors, which does not depend on the classes they have.
     """
@@ -94,14 +94,14 @@ class SliceFinder(Observer):
     """Searches the attributes, the label and cheap properties of the inputs for slices with more errors.
 
     Args:
-        max_conditions: As in `functional.find_slices`.
-        min_count: As in `functional.find_slices`.
-        max_slices: As in `functional.find_slices`.
+        max_conditions: The most conditions in a slice.
+        min_count: The fewest rows of the searched half in a slice.
+        max_slices: The most slices to report.
         alpha: The chance that a pass with random errors has any finding.
         embedding: Also search clusters of what the model's last linear layer reads. They have their own
             table, and are not counted: near a class boundary there are always more errors.
-        every_n_epochs: As for every callback.
-        name: As for every callback.
+        every_n_epochs: Work in every n-th epoch of `fit`.
+        name: The first part of its scalars' names. Two callbacks of one kind need two names.
     """
 
     kind, default_name = "SliceFinder", "slice_finder"
@@ -183,9 +183,8 @@ class SliceFinder(Observer):
         cluster = attributes.pop("cluster", None)
         own = ledger.own_columns(rows)
         given = {name: rows[name] for name in rows.column_names if name not in own and "/" not in name}
-        attributes = (
-            given | attributes | given
-        )  # of two conditions that pick the same rows, the first is named
+        # Of two conditions that pick the same rows, the first is named.
+        attributes = given | attributes | given
         if pa.types.is_integer(rows["label"].type):  # the ends of a quantity always err more than its middle
             classes, codes = np.unique(ledger.values(rows, "label"), return_inverse=True)
             attributes["label"] = pa.array(

@@ -29,11 +29,11 @@ class SuspectLabels(Observer):
     """Ranks the samples that are confidently wrong throughout, or are learned and forgotten again and again.
 
     Args:
-        min_confidence: As in `functional.suspect_labels`.
+        min_confidence: How sure of another class the model must be.
         alarm: A finding is an alarm if the whole interval of the confidently wrong share lies above this,
             and among the surer half of the samples above half of it.
-        every_n_epochs: As for every callback.
-        name: As for every callback.
+        every_n_epochs: Work in every n-th epoch of `fit`.
+        name: The first part of its scalars' names. Two callbacks of one kind need two names.
     """
 
     kind, default_name = "SuspectLabels", "suspects"

@@ -51,20 +51,23 @@ class Anchors(Prober):
 
     Args:
         masker: By default the Recorder's, or else that of the kind of data.
-        threshold: As in `functional.anchors`.
-        delta: As in `functional.anchors`.
-        beam: As in `functional.anchors`.
-        budget: As in `functional.anchors`: the most forward passes per probe.
-        max_length: As in `functional.anchors`.
-        prove: As in `functional.anchors`.
-        tolerance: As in `functional.anchors`. By default the Recorder's, which `samples="all"` needs given.
-        max_errors: As for every explainer.
+        threshold: The precision that an anchor must reach.
+        delta: The chance that the true precision is below an anchor's `lower_bound`.
+        beam: How many rules of each length are extended: by default 1, and for rows 8.
+        budget: The most forward passes per probe: by default 5,000 for an image, 20,000 for a text and
+            100,000 for a row.
+        max_length: The most parts that a rule may be about.
+        prove: Accept only proven rules of a row, which takes a background of thousands and gives narrower
+            ones. Those of images and texts are always proven.
+        tolerance: For regression: how far the first output may move and still count as the same. By default
+            the Recorder's, which `samples="all"` needs given.
+        max_errors: The most errors to explain. By default 1,000, and all further ones that have a picture.
         samples: `"probes"`; `"errors"`, for a table of their rules too; or `"all"` to take the means over
             every sample, and keep them in the ledger.
         seed: Draws the neighbours. By default the Recorder's.
         batch_size: Inputs per call of the model; by default chosen for the device.
-        every_n_epochs: As for every callback.
-        name: As for every callback.
+        every_n_epochs: Work in every n-th epoch of `fit`.
+        name: The first part of its scalars' names. Two callbacks of one kind need two names.
     """
 
     needs_labels = False

@@ -64,8 +64,8 @@ class Explainer(Prober):
         error_target: The `target` of a classifier's errors, if it is to be another.
         max_errors: The most errors to explain. By default 1,000, and all further ones that have a picture.
         pinned: The epoch whose maps `drift_pinned` compares with: the first explained one from this on.
-        every_n_epochs: As for every callback.
-        name: As for every callback.
+        every_n_epochs: Work in every n-th epoch of `fit`.
+        name: The first part of its scalars' names. Two callbacks of one kind need two names.
     """
 
     needs_labels = False
@@ -171,9 +171,7 @@ class Explainer(Prober):
     ) -> list[Explained]:
         """Return what is kept of some rows of a result, given the probe of each."""
         maps, targets, *columns = fetch(
-            torch.stack([result.values[row] for row in probes]).float(),
-            result.target,
-            *figures.values(),
+            torch.stack([result.values[row] for row in probes]).float(), result.target, *figures.values()
         )
         explained = []
         for (row, probe), values in zip(probes.items(), lasting_copy(maps).numpy(), strict=True):
@@ -239,10 +237,8 @@ class Explainer(Prober):
         self._add_history(report, current, now)
         report.arrays = now.arrays()  # only now, when the earlier maps are no longer in memory
         if self.samples == "errors":
-            errors, whose = (
-                [one for _, one in self.errors(current)],
-                self._target_of_errors(current).in_words(current),
-            )
+            errors = [one for _, one in self.errors(current)]
+            whose = self._target_of_errors(current).in_words(current)
             shown = current.kept(f"{self.name}/shown")
             report.include(error_report(current, self.title(), whose, self.signed, errors, shown))
         return report

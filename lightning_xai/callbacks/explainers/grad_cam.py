@@ -51,7 +51,8 @@ class GradCAM(Explainer):
             cancel the gradients of this model's head, and then HiResCAM. The choice is made once per run,
             and the captions name it.
         batch_size: Samples per call of the model; by default chosen for the device.
-        **shared: `samples`, `target` and the other arguments of every `Explainer`.
+        **shared: `samples`, `target`, `error_target`, `max_errors`, `pinned`, `every_n_epochs` and `name`,
+            which `Explainer` describes.
     """
 
     kind, default_name = "GradCAM", "grad_cam"
@@ -164,10 +165,8 @@ class GradCAM(Explainer):
             ):
                 search.head = self._last_head = None
             else:
-                before, names = (
-                    modules_before(batch.model, first.module, batch.inputs[:1]),
-                    {one: name for name, one in current.root.named_modules()},
-                )
+                before = modules_before(batch.model, first.module, batch.inputs[:1])
+                names = {one: name for name, one in current.root.named_modules()}
                 search.head = _Head(first.module, before, batch.inputs.shape[1:])
                 site = replace(first, module=nn.Identity())
                 self._last_head = names[first.module], [names[one] for one in before], search.head.shape, site

@@ -20,10 +20,12 @@ class IntegratedGradients(Explainer):
     """Follows how the logit's rise from a baseline is shared out over the input.
 
     Args:
-        baseline: As in `functional.integrated_gradients`.
+        baseline: Where the line starts, in the units of the inputs: a number, a tuple with a value per
+            channel, `"mean"`, `"blur"` or an image.
         steps: Gradients per probe.
         batch_size: Inputs per call of the model; by default chosen for the device.
-        **shared: `samples`, `target` and the other arguments of every `Explainer`.
+        **shared: `samples`, `target`, `error_target`, `max_errors`, `pinned`, `every_n_epochs` and `name`,
+            which `Explainer` describes.
     """
 
     kind, default_name = "IntegratedGradients", "integrated_gradients"

@@ -22,13 +22,15 @@ class LIME(SamplingExplainer):
 
     Args:
         masker: By default the Recorder's, or else that of the kind of data.
-        num_samples: As in `functional.lime`. Each costs a forward pass per probe.
-        num_features: As in `functional.lime`.
-        selection: As in `functional.lime`.
-        kernel_width: As in `functional.lime`.
+        num_samples: Neighbours per sample: by default 1,000 of an image, and 5,000 of a text or a row. Each
+            costs a forward pass per probe.
+        num_features: How many parts to select. By default all.
+        selection: `"forward"`, `"highest_weights"`, `"lasso"`, or `"auto"`: forward for up to six parts.
+        kernel_width: By default 0.25 in cosine distance, and for rows 0.75 x sqrt(features).
         seed: Draws the neighbours. By default the Recorder's.
         batch_size: Inputs per call of the model; by default chosen for the device.
-        **shared: `samples`, `target` and the other arguments of every `Explainer`.
+        **shared: `samples`, `target`, `error_target`, `max_errors`, `pinned`, `every_n_epochs` and `name`,
+            which `Explainer` describes.
     """
 
     kind, default_name = "LIME", "lime"
@@ -67,14 +69,7 @@ class LIME(SamplingExplainer):
         regions: Mapping[str, Tensor],
         context: Context,
     ) -> tuple[Explanation, dict[str, Tensor]]:
-        result = lime(
-            model,
-            inputs,
-            context.masker,
-            target,
-            **self.sampling(context),
-            **self.options,
-        )
+        result = lime(model, inputs, context.masker, target, **self.sampling(context), **self.options)
         return result, {"fit": result.fit, "noise": noise(result.errors, result.weights)}
 
     def summarise(self, figures: Mapping[str, np.ndarray], regions: Sequence[str]) -> Report:

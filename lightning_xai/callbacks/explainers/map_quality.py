@@ -36,12 +36,13 @@ class MapQuality(Prober):
     """Ranks explanation methods for this model, by checks of their maps of the probes' labels.
 
     Args:
-        methods: As in `functional.map_quality`.
+        methods: Some of `"saliency"`, `"grad_cam"`, `"occlusion"`, `"integrated_gradients"` and
+            `"smooth_grad"`, or names mapped to functions that are called like these.
         region: The Recorder's region that holds the object, for the pointing game.
         baseline: What a deleted cell becomes, as in `functional.occlusion`.
         batch_size: Inputs per call of the model; by default chosen for the device.
-        every_n_epochs: As for every callback.
-        name: As for every callback.
+        every_n_epochs: Work in every n-th epoch of `fit`.
+        name: The first part of its scalars' names. Two callbacks of one kind need two names.
     """
 
     kind, default_name = "MapQuality", "map_quality"

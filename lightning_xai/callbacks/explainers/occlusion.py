@@ -33,13 +33,17 @@ class Occlusion(Explainer):
     """Follows how far a class score drops when a window, or one of the Recorder's regions, is hidden.
 
     Args:
-        window: As in `functional.occlusion`. A list gives several, and their agreement is reported.
-        stride: As in `functional.occlusion`.
-        baseline: As in `functional.occlusion`. A list gives several, and their agreement is reported.
+        window: A side, or a tuple (height, width); by default a quarter of each side. A list gives several,
+            and their agreement is reported.
+        stride: The step between windows, as a side or a tuple: one for all windows, or a list with one each.
+            By default half the window.
+        baseline: What fills a window, in the units of the inputs: a number, a tuple with a value per channel,
+            `"mean"`, `"blur"` or an image. A list gives several, and their agreement is reported.
         score: `"logit"` or `"probability"`.
         masker: Hide its parts, and no windows. Texts and rows go through the Recorder's masker by default.
         batch_size: Inputs per call of the model; by default chosen for the device.
-        **shared: `samples`, `target` and the other arguments of every `Explainer`.
+        **shared: `samples`, `target`, `error_target`, `max_errors`, `pinned`, `every_n_epochs` and `name`,
+            which `Explainer` describes.
     """
 
     kind, default_name = "Occlusion", "occlusion"

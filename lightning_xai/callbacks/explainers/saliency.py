@@ -23,7 +23,8 @@ class Saliency(Explainer):
     Args:
         score: `"logit"` or `"probability"`.
         batch_size: Samples per call of the model; by default chosen for the device.
-        **shared: `samples`, `target` and the other arguments of every `Explainer`.
+        **shared: `samples`, `target`, `error_target`, `max_errors`, `pinned`, `every_n_epochs` and `name`,
+            which `Explainer` describes.
     """
 
     kind, default_name = "Saliency", "saliency"

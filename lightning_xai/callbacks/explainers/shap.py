@@ -35,10 +35,13 @@ class SHAP(SamplingExplainer):
 
     Args:
         masker: By default the Recorder's, or else that of the kind of data.
-        num_samples: As in `functional.shap`.
+        num_samples: Masks per sample: by default 1,000 of an image or a text, and 200 of a row, or more for
+            many parts. Each costs a forward pass, and for a row 128 or one per background row. The values are
+            exact where that is enough for every mask: by default for ten parts, and a background of 128 rows.
         seed: Draws the masks. By default the Recorder's.
         batch_size: Inputs per call of the model; by default chosen for the device.
-        **shared: `samples`, `target` and the other arguments of every `Explainer`.
+        **shared: `samples`, `target`, `error_target`, `max_errors`, `pinned`, `every_n_epochs` and `name`,
+            which `Explainer` describes.
     """
 
     kind, default_name = "SHAP", "shap"
@@ -69,12 +72,7 @@ class SHAP(SamplingExplainer):
         context: Context,
     ) -> tuple[Explanation, dict[str, Tensor]]:
         result = shap(
-            model,
-            inputs,
-            context.masker,
-            target,
-            batch_size=self.batch_size,
-            **self.sampling(context),
+            model, inputs, context.masker, target, batch_size=self.batch_size, **self.sampling(context)
         )
         figures = {"noise": noise(result.errors, result.weights), "base": result.base}
         if isinstance(result.parts[0], RowParts):

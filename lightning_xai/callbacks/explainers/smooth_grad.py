@@ -18,9 +18,10 @@ class SmoothGrad(Explainer):
 
     Args:
         num_samples: Gradients per probe.
-        std: As in `functional.smooth_grad`.
+        std: The noise's, in the units of the inputs. By default 0.15 of each sample's range.
         batch_size: Inputs per call of the model; by default chosen for the device.
-        **shared: `samples`, `target` and the other arguments of every `Explainer`.
+        **shared: `samples`, `target`, `error_target`, `max_errors`, `pinned`, `every_n_epochs` and `name`,
+            which `Explainer` describes.
     """
 
     kind, default_name = "SmoothGrad", "smooth_grad"

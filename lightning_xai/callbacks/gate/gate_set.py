@@ -23,7 +23,7 @@ class GateEntry:
 
     Attributes:
         gate: Has the `state` that counts its broken validations in a row, and takes the `verdict`.
-        patience: As for the Gate.
+        patience: After how many failed validations in a row to stop training, or None.
         has_value: Whether its scalar has had a value in this call.
     """
 

@@ -22,8 +22,8 @@ class Calibration(Observer):
     Args:
         by: Slices, as in `SliceMetrics`. By default that callback's, or else the classes.
         n_bins: How many bins of confidence to compare in.
-        every_n_epochs: As for every callback.
-        name: As for every callback.
+        every_n_epochs: Work in every n-th epoch of `fit`.
+        name: The first part of its scalars' names. Two callbacks of one kind need two names.
     """
 
     kind, default_name = "Calibration", "calibration"

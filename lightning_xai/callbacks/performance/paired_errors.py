@@ -73,8 +73,8 @@ class PairedErrors(Observer):
         reference: `"previous"` (the last pass), `"best"` (the earlier pass with the best headline), a model,
             the path of a checkpoint of this model, or a stored run or its log directory.
         by: Slices, as in `SliceMetrics`. By default that callback's, or else the classes.
-        every_n_epochs: As for every callback.
-        name: As for every callback.
+        every_n_epochs: Work in every n-th epoch of `fit`.
+        name: The first part of its scalars' names. Two callbacks of one kind need two names.
 
     Raises:
         SampleMismatch: If the reference is about other samples.
@@ -180,17 +180,13 @@ class PairedErrors(Observer):
         return dropped | {"reference": state.other.values("prediction"), "cell": pa.array(CELLS).take(cells)}
 
     def report(self, current: Pass) -> Report:
-        slices, state = (
-            shared_slicer(current.trainer, self._slicer).partitions(current),
-            current.state(self.name, _Pairing),
-        )
+        slices = shared_slicer(current.trainer, self._slicer).partitions(current)
+        state = current.state(self.name, _Pairing)
         if (source := state.earlier or self._reference) is None or state.other is None:
             return Report()
         results, title = current.results(), source.title
-        overall, change = (
-            results.pair(state.other, np.arange(len(results))),
-            f"{results.headline.name}_change",
-        )
+        overall = results.pair(state.other, np.arange(len(results)))
+        change = f"{results.headline.name}_change"
         per_slice = [
             {"slice": name, **_figures(results.pair(state.other, rows), change)}
             for partition in slices

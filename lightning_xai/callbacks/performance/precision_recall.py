@@ -33,8 +33,8 @@ class PrecisionRecall(Observer):
         precision: The least that is of use. `recall_at_precision` is the highest recall with it.
         by: Slices, as in `SliceMetrics`. By default that callback's, but for the classes. Where many labels
             share a stage, they are the slices.
-        every_n_epochs: As for every callback.
-        name: As for every callback.
+        every_n_epochs: Work in every n-th epoch of `fit`.
+        name: The first part of its scalars' names. Two callbacks of one kind need two names.
     """
 
     kind, default_name = "PrecisionRecall", "precision_recall"

@@ -48,8 +48,8 @@ class SliceMetrics(Observer):
         min_count: A slice with fewer samples is marked, and counts with the upper end of its interval.
         confidence: The level of the intervals.
         resamples: Bootstrap draws for the intervals of `metrics`; 0 leaves these out.
-        every_n_epochs: As for every callback.
-        name: As for every callback.
+        every_n_epochs: Work in every n-th epoch of `fit`.
+        name: The first part of its scalars' names. Two callbacks of one kind need two names.
     """
 
     kind, default_name = "SliceMetrics", "slices"
@@ -149,10 +149,8 @@ def slice_report(table: pa.Table, figures: Iterable[str], results: Results) -> R
             scalars[f"{key}/{escape(figure)}"] = value
     caption = "Every slice is small, so none is the worst."
     if worst is not None:
-        form, (bound, end) = (
-            ".3f" if metric.sign > 0 else ".4g",
-            ("at most ", "upper") if metric.sign > 0 else ("at least ", "lower"),
-        )
+        form = ".3f" if metric.sign > 0 else ".4g"
+        (bound, end) = ("at most ", "upper") if metric.sign > 0 else ("at least ", "lower")
         caption = (
             f"Worst slice: {worst['slice']}, with {metric.title} {bound * worst['small']}{judged:{form}} on "
             f"{worst['count']} samples, against {overall:{form}} overall. A small slice counts with the "

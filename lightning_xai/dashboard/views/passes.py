@@ -45,10 +45,8 @@ class PassViews(Source):
 
     def sheets(self, run: str, number: int, callback: str) -> dict[str, Any]:
         """Return a callback's sheets and curves. Each tile says which sample it shows."""
-        stored, stages = (
-            self._library.stored(run, number),
-            {one.stage for one in self._library.run(run).passes},
-        )
+        stored = self._library.stored(run, number)
+        stages = {one.stage for one in self._library.run(run).passes}
         found = self._evidence(stored).items()
         own = [
             one | {"name": name.rpartition("/")[2]}

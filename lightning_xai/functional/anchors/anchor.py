@@ -136,9 +136,9 @@ def anchors(
     """Find for each sample a short, wide rule under which its prediction holds (Ribeiro et al., 2018).
 
     Args:
-        model: As in `lime`.
-        inputs: As in `lime`.
-        masker: As in `lime`.
+        model: Any callable from a batch like `inputs` to logits or probabilities.
+        inputs: Images, strings, token ids or rows.
+        masker: Names the parts. By default that of the kind of data; tables need theirs.
         threshold: The precision that an anchor must reach.
         delta: The chance that the true precision is below an anchor's `lower_bound`.
         beam: How many rules of each length are extended: by default 1, and for rows 8.
@@ -150,10 +150,11 @@ def anchors(
         tolerance: For regression, which needs it: how far the first output may move and still count as the
             same.
         class_names: For printing the rule.
-        outputs: As in `lime`.
-        seed: As in `lime`.
+        outputs: Whether `model` returns `"logits"` or `"probabilities"`. By default this is found out, except
+            for a single column from outside torch.
+        seed: Every sample's neighbours are drawn from it afresh, so neither batch size nor order matters.
         task: `"classification"` or `"regression"`.
-        batch_size: As in `lime`.
+        batch_size: Inputs per call of the model.
 
     Example:
         >>> model = lambda texts: np.array([[0.0, 1.0] if "good" in text else [1.0, 0.0] for text in texts])

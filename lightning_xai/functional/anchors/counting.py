@@ -17,9 +17,8 @@ from lightning_xai.maskers.tabular.ranges import Ranges
 _BEAM, _MOST_CONDITIONS, _LEAST_HITS = 8, 12, 5
 _PER_FEATURE = 0.6  # a rule about one more feature must be two thirds wider to be preferred
 _LEAST_GAIN = 0.02  # in precision, for which a rule that is no anchor gets one more feature
-_VARIATION = np.array(
-    [[0.5], [0.6]]
-)  # of a real hit and of a real miss, since variations are a little too easy
+# Of a real hit and of a real miss, since variations are a little too easy.
+_VARIATION = np.array([[0.5], [0.6]])
 _LUCK = 1.0  # standard errors of the misses, since the widest rule tends to be a lucky one
 
 

@@ -80,10 +80,8 @@ class Worst:
                         one[kept] for one in (rows, changed, before, direction)
                     )
             ahead = before.lerp(changed, 1 + momentum) if momentum else changed
-            before, changed = (
-                changed,
-                batch.move(rows, batch.change(rows, ahead).add_(direction, alpha=size), epsilon),
-            )
+            before = changed
+            changed = batch.move(rows, batch.change(rows, ahead).add_(direction, alpha=size), epsilon)
         highest[rows] = highest[rows].fmax(self.judge(rows, changed, rivals))
         return highest
 

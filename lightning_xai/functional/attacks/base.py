@@ -236,9 +236,8 @@ class AttackedBatch:
             if self._norm == "inf":
                 direction = gradient.sign().to(torch.int8)
             else:
-                scaled = gradient / broadcastable(
-                    gradient.flatten(1).abs().amax(1), gradient
-                )  # its square may be 0
+                # Its square may be 0.
+                scaled = gradient / broadcastable(gradient.flatten(1).abs().amax(1), gradient)
                 direction = (scaled / _length(scaled)).nan_to_num()
             if inputs is self.inputs:  # a pixel that a bound holds back adds nothing to the slope
                 pixels, space = self._space.to_pixels(inputs[part]), self._space
@@ -283,10 +282,8 @@ class AttackedBatch:
         audit: Auditor | None,
     ) -> Attack:
         """Return the result, from the (epsilons, N) predictions on the adversarial inputs."""
-        exposed, classes = (
-            self.task.open_to_attack(self.clean, self.labels),
-            self.task.count_classes(self._like),
-        )
+        exposed = self.task.open_to_attack(self.clean, self.labels)
+        classes = self.task.count_classes(self._like)
         lost, found = ~self.direction.flatten(1).any(1) & exposed, None
         attacked = constant(self.budgets, torch.float32, lost.device)[:, None].gt(0)
         columns = [

@@ -46,8 +46,9 @@ def fgsm(
         audit_queries: Also check the gradient of each sample that holds, at one more forward pass. Where it
             misleads, search without it, for so many passes.
         seed: Seeds the subset and that search.
-        task: As in `saliency`.
-        batch_size: As in `saliency`.
+        task: `"classification"`, `"regression"`, `"segmentation"` or `"detection"`. It says what the model
+            returns, and what a target or a label is.
+        batch_size: Samples per call of the model; by default chosen for the device.
 
     Raises:
         ValueError: If the pixels lie outside `bounds`.
@@ -76,8 +77,6 @@ def _best_step(batch: AttackedBatch, epsilon: float) -> tuple[Tensor, Tensor]:
         found = batch.ask(batch.everyone, partial(batch.one_step, epsilon=step))[0]
         worse = batch.task.error(found, batch.labels) >= batch.task.error(predicted, batch.labels)
         worse |= not batch.task.graded
-        predicted, steps = (
-            found.where(broadcastable(worse, found), predicted),
-            steps.masked_fill(broadcastable(worse, steps), step),
-        )
+        predicted = found.where(broadcastable(worse, found), predicted)
+        steps = steps.masked_fill(broadcastable(worse, steps), step)
     return predicted, steps

@@ -52,22 +52,24 @@ def pgd(
     above FGSM's and never rises with epsilon. A sample that holds costs `steps` gradients.
 
     Args:
-        model: As in `fgsm`.
-        inputs: As in `fgsm`.
-        labels: As in `fgsm`.
+        model: A module or differentiable function that returns logits or probabilities.
+        inputs: A batch as the model reads it.
+        labels: The true classes.
         epsilons: Budgets, in pixel units. By default those of `fgsm`.
         steps: Steps per start.
         step_size: In pixel units. By default 2.5 x epsilon / steps.
         norm: `"inf"` bounds each pixel's change, and `"l2"` the Euclidean length of the whole change.
         random_start: Start at a random point within the budget, and not at the input.
         restarts: How many random starts to try.
-        bounds: As in `fgsm`.
-        normalize: As in `fgsm`.
-        subset: As in `fgsm`.
-        audit_queries: As in `fgsm`.
+        bounds: The valid range of a pixel, or None.
+        normalize: The (mean, std) with which pixels became `inputs`.
+        subset: Attack only so many of the samples, drawn by `seed`. The result is about its `rows`.
+        audit_queries: Also check the gradient of each sample that holds, at one more forward pass. Where it
+            misleads, search without it, for so many passes.
         seed: Draws the starts. All samples share them, so neither batch size nor order matters.
-        task: As in `saliency`.
-        batch_size: As in `saliency`.
+        task: `"classification"`, `"regression"`, `"segmentation"` or `"detection"`. It says what the model
+            returns, and what a target or a label is.
+        batch_size: Samples per call of the model; by default chosen for the device.
 
     Example:
         >>> import torch

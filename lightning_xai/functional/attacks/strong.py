@@ -20,8 +20,7 @@ from lightning_xai.tasks.wrapping import task_model
 _RIVALS, _MOMENTUM = 9, 0.5
 _PLAIN_STEPS, _GRADED_STEPS = 10, 50
 # The steps of a first trial of each rival. Then each round's steps, and the share of the way to a rival that
-# an
-# earlier one must have gone. In L2 a short trial says less.
+# an earlier one must have gone. In L2 a short trial says less.
 _SCHEDULES = {"inf": (3, ((15, 0.65), (60, 0.93))), "l2": (5, ((15, 0.5), (60, 0.85)))}
 
 
@@ -48,18 +47,20 @@ def strong_attack(
     such classes, and get a longer ascent of their loss.
 
     Args:
-        model: As in `fgsm`.
-        inputs: As in `fgsm`.
-        labels: As in `fgsm`.
-        epsilons: As in `pgd`.
-        norm: As in `pgd`.
-        bounds: As in `fgsm`.
-        normalize: As in `fgsm`.
-        subset: As in `fgsm`.
-        audit_queries: As in `fgsm`, but on by default: a sample whose gradient misleads is not robust.
-        seed: As in `pgd`.
-        task: As in `saliency`.
-        batch_size: As in `saliency`.
+        model: A module or differentiable function that returns logits or probabilities.
+        inputs: A batch as the model reads it.
+        labels: The true classes.
+        epsilons: Budgets, in pixel units. By default those of `fgsm`.
+        norm: `"inf"` bounds each pixel's change, and `"l2"` the Euclidean length of the whole change.
+        bounds: The valid range of a pixel, or None.
+        normalize: The (mean, std) with which pixels became `inputs`.
+        subset: Attack only so many of the samples, drawn by `seed`. The result is about its `rows`.
+        audit_queries: How many forward passes to search without gradients, for a sample that holds and whose
+            gradient misleads. None switches this audit off.
+        seed: Draws the starts. All samples share them, so neither batch size nor order matters.
+        task: `"classification"`, `"regression"`, `"segmentation"` or `"detection"`. It says what the model
+            returns, and what a target or a label is.
+        batch_size: Samples per call of the model; by default chosen for the device.
 
     Example:
         >>> bright = torch.full((1, 1, 2, 2), 0.6)

@@ -81,9 +81,7 @@ class Duplicates:
     def of(self, signatures: np.ndarray, hashes: np.ndarray) -> Pairs:
         """Return those of some other samples that have a twin in the training set."""
         places = self._hashes.searchsorted(hashes).clip(max=len(self._hashes) - 1)
-        equal, near = (
-            np.flatnonzero(self._hashes[places] == hashes),
-            self._search.twins(self._points(signatures)),
-        )
+        equal = np.flatnonzero(self._hashes[places] == hashes)
+        near = self._search.twins(self._points(signatures))
         exact = Twins(equal, self._firsts[places[equal]], np.full(len(equal), -1.0))
         return self._pairs(signatures, exact, Twins(near.rows, self._firsts[near.twins], near.closeness))

@@ -142,14 +142,16 @@ def shortcut_scan(
         model: Any callable from a batch like `inputs` to logits.
         inputs: Images, rows, strings or token ids, of at least two classes.
         labels: Their classes.
-        window: As in `occlusion`: by default a quarter of each side.
+        window: The size of an image's parts: a side, or a tuple (height, width). By default a quarter of each
+            side.
         stride: By default half the window.
         masker: Names the features of rows, or finds the words of texts.
         peaks: For cues that move: also paste the donor's most salient window over the sample's own.
-        groups: As in `slice_metrics`.
-        outputs: As in `occlusion`.
+        groups: A value per sample; samples with the same one are not independent.
+        outputs: Whether `model` returns `"logits"` or `"probabilities"`. By default this is found out, except
+            for a single column from outside torch.
         seed: Picks the donors.
-        batch_size: As in `saliency`.
+        batch_size: Samples per call of the model; by default chosen for the device.
 
     Example:
         >>> rows = np.array([[0.3, -1.0], [0.5, 1.0]])
@@ -158,10 +160,8 @@ def shortcut_scan(
         [('x1', 1.0), ('x0', 0.0)]
     """
     truth, wrapped = per_sample_classes(labels, len(inputs), "labels"), task_model(model, outputs=outputs)
-    wrapped, inputs = (
-        masker.adapt(wrapped) if masker else wrapped,
-        list(inputs) if kind_of(inputs) == "texts" else inputs,
-    )
+    wrapped = masker.adapt(wrapped) if masker else wrapped
+    inputs = list(inputs) if kind_of(inputs) == "texts" else inputs
     with wrapped.observed():
         if isinstance(inputs, Tensor | np.ndarray) and kind_of(inputs) != "texts":
             wrapped, inputs = wrapped.accept(inputs, keep_arrays=True)

@@ -102,9 +102,8 @@ def _of_tokens(tokens: Tensor, padding: int) -> Tensor:
     """Count tokens and pairs of tokens, each in a hashed place and with a hashed sign."""
     tokens = tokens.long()
     changes = F.pad(tokens.diff() != 0, (1, 0), value=True)
-    real = (tokens != padding) & (
-        changes | (changes.flip(1).cumsum(1).flip(1) > 0)
-    )  # a run to the end is padding too
+    # A run to the end is padding too.
+    real = (tokens != padding) & (changes | (changes.flip(1).cumsum(1).flip(1) > 0))
     keys = torch.cat([tokens, tokens[:, :-1] * 1_000_003 + tokens[:, 1:] + 2**40], 1) * 0x2545F4914F6CDD1D
     keys = ((keys ^ (keys >> 29)) * 0x2545F4914F6CDD1D) >> 40
     counted = torch.cat([real, real[:, 1:] & real[:, :-1]], 1) * (2 * (keys & 1) - 1).float()

@@ -8,14 +8,7 @@ import numpy as np
 from scipy.special import xlogy
 
 from lightning_xai.records.binning import column_edges
-from lightning_xai.records.columns import (
-    as_column,
-    as_numbers,
-    as_texts,
-    encode,
-    is_ordered,
-    value_text,
-)
+from lightning_xai.records.columns import as_column, as_numbers, as_texts, encode, is_ordered, value_text
 from lightning_xai.records.names import MISSING
 
 _QUANTILES, _EDGE_ROWS = 20, 20_000

@@ -93,13 +93,16 @@ def integrated_gradients(
     Costs `steps` forward and backward passes per sample, at the points of Gauss-Legendre quadrature.
 
     Args:
-        model: As in `saliency`.
-        inputs: As in `saliency`.
-        target: As in `saliency`.
-        baseline: As in `occlusion`.
+        model: A module or differentiable function that returns logits or probabilities.
+        inputs: A batch as the model reads it, (N, C, H, W) for images.
+        target: The class to explain, for all samples or for each; by default the predicted one. Or a class's
+            name, a `Versus`, or a function from the model's outputs to a score per sample.
+        baseline: Where the line starts, in the units of `inputs`: a number, a tuple with a value per channel,
+            `"mean"`, `"blur"` or an image.
         steps: How many gradients to take.
-        task: As in `saliency`.
-        batch_size: As in `saliency`.
+        task: `"classification"`, `"regression"`, `"segmentation"` or `"detection"`. It says what the model
+            returns, and what a target or a label is.
+        batch_size: Samples per call of the model; by default chosen for the device.
 
     Example:
         >>> product = lambda x: x[:, 0] * x[:, 1]
@@ -149,14 +152,16 @@ def smooth_grad(
     Costs `num_samples` forward and backward passes per sample.
 
     Args:
-        model: As in `saliency`.
-        inputs: As in `saliency`.
-        target: As in `saliency`.
+        model: A module or differentiable function that returns logits or probabilities.
+        inputs: A batch as the model reads it, (N, C, H, W) for images.
+        target: The class to explain, for all samples or for each; by default the predicted one. Or a class's
+            name, a `Versus`, or a function from the model's outputs to a score per sample.
         num_samples: How many noisy copies to make.
         std: The noise's, in the units of `inputs`. By default 0.15 of each sample's range.
         seed: Draws the noise. All samples share it, so neither batch size nor order matters.
-        task: As in `saliency`.
-        batch_size: As in `saliency`.
+        task: `"classification"`, `"regression"`, `"segmentation"` or `"detection"`. It says what the model
+            returns, and what a target or a label is.
+        batch_size: Samples per call of the model; by default chosen for the device.
     """
     check_count("num_samples", num_samples)
     wrapped, target = with_target(task_model(model, task), target)

@@ -70,15 +70,17 @@ def grad_cam(
 
     Args:
         model: A module that returns logits or probabilities.
-        inputs: As in `saliency`.
-        target: As in `saliency`.
+        inputs: A batch as the model reads it, (N, C, H, W) for images.
+        target: The class to explain, for all samples or for each; by default the predicted one. Or a class's
+            name, a `Versus`, or a function from the model's outputs to a score per sample.
         layer: A submodule, its name or the end of its name, or a list of these. By default the last
             feature map on which the output depends, and for masks and boxes the end of the encoder.
         variant: `"grad_cam"`, `"hires_cam"` or `"grad_cam++"`. By default Grad-CAM, and for segmentation and
             detection HiResCAM, which keeps track of where the region or the object is.
         also: Further targets, such as the other classes or objects. Each costs only a backward pass.
-        task: As in `saliency`.
-        batch_size: As in `saliency`.
+        task: `"classification"`, `"regression"`, `"segmentation"` or `"detection"`. It says what the model
+            returns, and what a target or a label is.
+        batch_size: Samples per call of the model; by default chosen for the device.
 
     Example:
         >>> from torchvision.models import resnet18

@@ -32,8 +32,8 @@ def saliency(
         target: The class to explain, for all samples or for each; by default the predicted one. Or a
             class's name, a `Versus`, or a function from the model's outputs to a score per sample.
         score: `"logit"` or `"probability"`.
-        task: `"classification"`, `"regression"`, `"segmentation"` or `"detection"`. `docs/tasks.md` says what
-            the model returns for each, and what `target` and `labels` are.
+        task: `"classification"`, `"regression"`, `"segmentation"` or `"detection"`. It says what the model
+            returns, and what a target or a label is.
         batch_size: Samples per call of the model; by default chosen for the device.
 
     Example:

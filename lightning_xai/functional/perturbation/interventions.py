@@ -199,16 +199,18 @@ def interventions(
         labels: The true classes.
         conditions: Callables from a batch of pixels, channels first, to the changed batch. One that has a
             parameter named `labels`, `attributes`, `regions`, `ids` or `bounds` is given these too.
-        bounds: As in `fgsm`.
-        normalize: As in `fgsm`.
+        bounds: The valid range of a pixel, or None.
+        normalize: The (mean, std) with which pixels became `inputs`.
         attributes: A value per sample, by name.
         regions: Boxes or masks, by name.
         ids: The samples' ids, which seed random conditions. By default the row numbers.
-        groups: As in `paired_errors`.
-        outputs: As in `occlusion`.
+        groups: A value per sample; samples with the same one are not independent.
+        outputs: Whether `model` returns `"logits"` or `"probabilities"`. By default this is found out, except
+            for a single column from outside torch.
         seed: Seeds random conditions.
-        task: As in `saliency`.
-        batch_size: As in `saliency`.
+        task: `"classification"`, `"regression"`, `"segmentation"` or `"detection"`. It says what the model
+            returns, and what a target or a label is.
+        batch_size: Samples per call of the model; by default chosen for the device.
 
     Example:
         >>> import torch

@@ -87,7 +87,8 @@ def lime(
         model: Any callable from a batch like `inputs` to logits or probabilities.
         inputs: Images, strings, token ids or rows.
         masker: Names the parts. By default that of the kind of data; tables need theirs.
-        target: As in `saliency`.
+        target: The class to explain, for all samples or for each; by default the predicted one. Or a class's
+            name, a `Versus`, or a function from the model's outputs to a score per sample.
         num_samples: Neighbours per sample: by default 1,000 of an image, and 5,000 of a text or a row.
         num_features: How many parts to select. By default all.
         selection: `"forward"`, `"highest_weights"`, `"lasso"`, or `"auto"`: forward for up to six parts.
@@ -97,7 +98,8 @@ def lime(
         outputs: Whether `model` returns `"logits"` or `"probabilities"`. By default this is found out,
             except for a single column from outside torch.
         seed: Every sample's neighbours are drawn from it afresh, so neither batch size nor order matters.
-        task: As in `saliency`.
+        task: `"classification"`, `"regression"`, `"segmentation"` or `"detection"`. It says what the model
+            returns, and what a target or a label is.
         batch_size: Inputs per call of the model.
 
     Example:
@@ -114,18 +116,14 @@ def lime(
             batch.target,
             *(read.target(read.targets(one, len(batch.parts)), batch.logits) for one in further),
         ]
-        fits, whole = (
-            [],
-            to_numpy(torch.stack([read.score(batch.logits, one, "probability") for one in targets], 1)),
-        )
+        fits = []
+        whole = to_numpy(torch.stack([read.score(batch.logits, one, "probability") for one in targets], 1))
         known: _Known = {}
         for row, parts, own in batch:
 
             def ask(model: TaskModel, inputs: Any, row: int = row) -> Tensor:
-                found, wanted = (
-                    model(inputs),
-                    (one[row].expand(len(inputs), *one.shape[1:]) for one in targets),
-                )
+                found = model(inputs)
+                wanted = (one[row].expand(len(inputs), *one.shape[1:]) for one in targets)
                 return torch.stack([read.score(found, one, "probability") for one in wanted], 1)
 
             generator = np.random.default_rng(seed)
@@ -186,9 +184,8 @@ def _distinct(parts: Parts, masks: np.ndarray, generator: np.random.Generator) -
     _, first, place = np.unique(
         packed.view(f"V{packed.shape[1]}")[:, 0], return_index=True, return_inverse=True
     )
-    order = np.argsort(
-        masks[first].sum(1), kind="stable"
-    )  # texts of like length share a batch, and its padding
+    # Texts of like length share a batch, and its padding.
+    order = np.argsort(masks[first].sum(1), kind="stable")
     return parts.draw(masks[first[order]], generator), np.argsort(order)[place]
 
 

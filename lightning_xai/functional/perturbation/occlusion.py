@@ -66,19 +66,23 @@ def occlusion(
 
     Args:
         model: Any callable from a batch to logits or probabilities.
-        inputs: As in `saliency`.
-        target: As in `saliency`.
+        inputs: A batch as the model reads it, (N, C, H, W) for images.
+        target: The class to explain, for all samples or for each; by default the predicted one. Or a class's
+            name, a `Versus`, or a function from the model's outputs to a score per sample.
         window: A side, or a tuple (height, width); a list gives several. By default a quarter of each side.
-        stride: Likewise, one for all windows or a list with one each. By default half the window.
+        stride: The step between windows, as a side or a tuple: one for all windows, or a list with one each.
+            By default half the window.
         baseline: What fills a window, in the units of `inputs`: a number, a tuple with a value per channel,
             `"mean"`, `"blur"` or an image. A list gives several.
         score: `"logit"` or `"probability"`.
         regions: Boxes (top, left, height, width) or masks by name, to hide alone and together.
         masker: Hide one of its parts at a time, and no windows. Texts and DataFrames always go this way. A
             feature of a row takes the values of 128 background rows, and the drop is their mean.
-        outputs: As in `lime`.
-        task: As in `saliency`.
-        batch_size: As in `saliency`.
+        outputs: Whether `model` returns `"logits"` or `"probabilities"`. By default this is found out, except
+            for a single column from outside torch.
+        task: `"classification"`, `"regression"`, `"segmentation"` or `"detection"`. It says what the model
+            returns, and what a target or a label is.
+        batch_size: Samples per call of the model; by default chosen for the device.
 
     Returns:
         An `OcclusionExplanation`, or with a masker a `PartsExplanation` with the drop of each part.

@@ -85,18 +85,21 @@ def shap(
     score is the mean over the background.
 
     Args:
-        model: As in `lime`.
-        inputs: As in `lime`.
-        masker: As in `lime`.
-        target: As in `saliency`.
+        model: Any callable from a batch like `inputs` to logits or probabilities.
+        inputs: Images, strings, token ids or rows.
+        masker: Names the parts. By default that of the kind of data; tables need theirs.
+        target: The class to explain, for all samples or for each; by default the predicted one. Or a class's
+            name, a `Versus`, or a function from the model's outputs to a score per sample.
         num_samples: Masks per sample: by default 1,000 of an image or a text, and 200 of a row, or more for
             many parts. Each costs a forward pass, and for a row 128 or one per background row. The values are
             exact where that is enough for every mask: by default for ten parts, and a background of 128 rows.
         class_names: For showing the result.
-        outputs: As in `lime`.
-        seed: As in `lime`.
-        task: As in `saliency`.
-        batch_size: As in `lime`.
+        outputs: Whether `model` returns `"logits"` or `"probabilities"`. By default this is found out, except
+            for a single column from outside torch.
+        seed: Every sample's neighbours are drawn from it afresh, so neither batch size nor order matters.
+        task: `"classification"`, `"regression"`, `"segmentation"` or `"detection"`. It says what the model
+            returns, and what a target or a label is.
+        batch_size: Inputs per call of the model.
 
     Raises:
         ValueError: If a sample has a score, but the model gives none once parts of it are hidden.
@@ -183,16 +186,13 @@ class _Games:
         if not np.isfinite(whole) or not len(parts):
             return np.full(len(parts), np.nan), np.full(len(parts), np.nan), whole
         bases, generator, changes = self._bases_of(row), np.random.default_rng(self._seed), parts.changes()
-        (affordable, each), games, chances = (
-            self._afford(parts, changes.sum(1)),
-            np.arange(parts.fills),
-            np.ones(parts.fills),
-        )
+        (affordable, each) = self._afford(parts, changes.sum(1))
+        games = np.arange(parts.fills)
+        chances = np.ones(parts.fills)
         if affordable < parts.fills:
             games, chances = some_games(bases, changes, affordable, generator)
         # The parts that a fill changes are its game's players. Games share a plan, and each has them in its
-        # own
-        # order, so that their errors cancel.
+        # own order, so that their errors cancel.
         orders = np.argsort(generator.random((len(games), len(parts))) - changes[games], 1)
         found, players = np.zeros((2, len(games), len(parts))), changes[games].sum(1)
         for count in np.unique(players[players > 0]).tolist():
@@ -209,10 +209,8 @@ class _Games:
         """Return how many games to play, and the most masks for each."""
         least = least_coalitions(int(players.max()))
         usual = max(_USUAL_FOR_ROWS, least) if parts.shared else max(_USUAL_MASKS, 2 * least)
-        queries, needed = (
-            (self._num_samples or usual) * parts.fills_per_mask,
-            np.sort(2.0 ** players.clip(1, 60) - 2),
-        )
+        queries = (self._num_samples or usual) * parts.fills_per_mask
+        needed = np.sort(2.0 ** players.clip(1, 60) - 2)
         if needed.sum() <= max(queries, 0 if self._num_samples else _EXACT_UP_TO * parts.fills_per_mask):
             return parts.fills, int(needed[-1])
         # What the games that need few masks leave over goes to the others.

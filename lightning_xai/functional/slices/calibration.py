@@ -45,11 +45,12 @@ def calibration(
     Args:
         confidence: The probability of each prediction.
         correct: Whether each is right.
-        by: As in `slice_metrics`. By default all samples are one slice.
+        by: A value per sample for each attribute's name; booleans serve as a predicate. A tuple of names with
+            a tuple of values is a crossing. By default all samples are one slice.
         n_bins: How many bins of confidence to compare in.
-        bins: As in `slice_metrics`.
-        groups: As in `slice_metrics`.
-        min_count: As in `slice_metrics`.
+        bins: For a numeric attribute, its inner edges or a number of quantile bins.
+        groups: A value per sample; samples with the same one are not independent.
+        min_count: A slice with fewer samples is marked `small`.
 
     Example:
         >>> round(calibration([0.9, 0.9], [True, False])["ece"][0].as_py(), 3)
@@ -63,10 +64,8 @@ def calibration(
     codes, tables = group_codes(groups, len(right)), []
     for partition in partitions(by_name(by) or {"all": np.ones(len(right), bool)}, len(right), bins):
         accuracy = rates(right, partition.codes, len(partition.values), codes)
-        table, members = (
-            slice_table(partition, np.bincount(partition.codes), min_count, {"accuracy": accuracy}),
-            partition.members(),
-        )
+        table = slice_table(partition, np.bincount(partition.codes), min_count, {"accuracy": accuracy})
+        members = partition.members()
         table = table.append_column("confidence", [[sure[rows].mean() for rows in members]])
         tables.append(
             table.append_column(

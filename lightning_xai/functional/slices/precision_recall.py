@@ -69,9 +69,10 @@ def precision_recall(
     Args:
         scores: A probability or a logit of the positive class per sample.
         labels: 0 or 1, or flags.
-        by: As in `slice_metrics`.
+        by: A value per sample for each attribute's name; booleans serve as a predicate. A tuple of names with
+            a tuple of values is a crossing. By default the slices are the true classes.
         precision: The least that is of use.
-        bins: As in `slice_metrics`.
+        bins: For a numeric attribute, its inner edges or a number of quantile bins.
         min_count: A slice with fewer positives is marked as small.
 
     Example:

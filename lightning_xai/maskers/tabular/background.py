@@ -34,9 +34,8 @@ class Background:
     """
 
     def __init__(self, table: Any, features: Sequence[Feature]) -> None:
-        table = take(
-            table, np.random.default_rng(0).permutation(len(table))
-        )  # so that any part is a fair sample
+        # So that any part is a fair sample.
+        table = take(table, np.random.default_rng(0).permutation(len(table)))
         self.table, self.features = table, features
         self.codes = np.column_stack([feature.codes(feature.read(table)) for feature in features])
         self.owners = np.empty(table.shape[1], int)

@@ -185,9 +185,8 @@ class TokenParts(TextParts):
         for gap in np.flatnonzero(np.diff(content) > 1)[::-1]:  # a separator ends a word
             tokens[gap] += " "
         super().__init__(tokenizer.convert_tokens_to_string(tokens), masker)
-        ends = _ends(
-            tokens, tokenizer.convert_tokens_to_string
-        )  # a token belongs to the word in which it ends
+        # A token belongs to the word in which it ends.
+        ends = _ends(tokens, tokenizer.convert_tokens_to_string)
         piece = np.searchsorted(np.cumsum([len(piece) for piece in self.pieces]), ends)
         inside = (piece % 2 == 1) & (piece < len(self.pieces))
         self._word = np.full(len(self._ids), -1)

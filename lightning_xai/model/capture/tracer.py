@@ -126,8 +126,7 @@ class Tracer(TorchFunctionMode):
         return self._facts[module]
 
     def _stand_ins(self, module: nn.Module) -> dict[str, Callable[..., Any]]:
-        # Under DDP the step itself is called through the root, so only the root's `forward` is a model's
-        # call.
+        # DDP calls the step itself through the root, so of the root's calls only `forward` is a model's.
         names = ("forward",) if module is self._root else compat.call_methods(module)
         return {name: self._stand_in(module, name) for name in names}
 

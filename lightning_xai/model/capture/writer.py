@@ -141,10 +141,8 @@ class TraceWriter:
         leaves: list[Any] = []
         template = Template.of((tuple(args), kwargs), leaves) if not is_data(args) else None
         if template is None:  # arguments that are all texts are no list of texts
-            template, leaves = (
-                Template.of(((None,) * len(args), kwargs), leaves),
-                [*args, *leaves[len(args) :]],
-            )
+            template = Template.of(((None,) * len(args), kwargs), leaves)
+            leaves = [*args, *leaves[len(args) :]]
         assert template is not None
         node = Node(name, call, template, list(map(self._value, leaves)), 0)
         kind = next((one.device.type for one in node.operands if one.device is not None), "cpu")

@@ -109,11 +109,9 @@ class DetectionResults(Results):
             chosen = (boxes["match"] == MATCHES.index(error)) & (area > size[0]) & (area <= size[1])
             mended = claims[best][chosen[claims[best]]]
             kept &= ~chosen
-            kept[mended], hits[mended], classes[mended] = (
-                True,
-                True,
-                objects["class"][boxes["object"][mended]],
-            )
+            kept[mended] = True
+            hits[mended] = True
+            classes[mended] = objects["class"][boxes["object"][mended]]
         order = np.flatnonzero(kept)[np.lexsort((-boxes["score"][kept], classes[kept]))]
         counts = np.bincount(objects["class"][wanted], minlength=self._classes)[None]
         return average_precision(classes[order], hits[order], np.zeros(len(order), int), counts)[-1], int(

@@ -12,11 +12,7 @@ from lightning_xai.tasks.classification.exits import check_exits
 from lightning_xai.tasks.classification.hints import REMEDY, Hints
 from lightning_xai.tasks.classification.judgements import Evidence, Judgement, Judgements
 from lightning_xai.tasks.classification.rules import Rule
-from lightning_xai.tasks.classification.tracks import (
-    Scores,
-    is_network_output,
-    row_selection,
-)
+from lightning_xai.tasks.classification.tracks import Scores, is_network_output, row_selection
 from lightning_xai.tasks.classification.unjudged import only_output
 
 

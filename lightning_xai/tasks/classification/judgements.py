@@ -82,9 +82,8 @@ class Judgements:
         self.predicted = {one for one in values if one.learned} or {
             one for one in values if inputs in one.fields
         }
-        self._behind: dict[
-            Value, frozenset[Decision]
-        ] = {}  # the last decisions that a value is computed from
+        # The last decisions that a value is computed from.
+        self._behind: dict[Value, frozenset[Decision]] = {}
         self._decisions: list[Decision] = []
         self._on_the_way: set[Decision] = set()  # those that later scores are computed from
         self._one_by_one: set[tuple[Value, Value]] = set()

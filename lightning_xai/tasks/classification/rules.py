@@ -73,10 +73,8 @@ class Rule:
         """Return a smooth number that passes 0 where each row's class goes from its label towards a rival."""
         if logits.shape[1] > 1 and self._by_largest:
             return (logits.gather(1, rivals[:, None]) - logits.gather(1, labels[:, None]))[:, 0]
-        levels, down = (
-            logits - self.cuts[0] if logits.shape[1] == 1 else self._levels(logits),
-            rivals < labels,
-        )
+        levels = logits - self.cuts[0] if logits.shape[1] == 1 else self._levels(logits)
+        down = rivals < labels
         return levels.gather(1, (labels - down.long())[:, None])[:, 0] * (1 - 2 * down.long())
 
     @property

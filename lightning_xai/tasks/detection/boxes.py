@@ -54,9 +54,8 @@ def _per_sample(named: Mapping[str, Any], count: int) -> list[dict[str, Tensor]]
 
 def _corners(row: Mapping[str, Any], form: str) -> Tensor:
     boxes = next(row[key] for key in _BOXES if key in row)
-    form = getattr(
-        getattr(boxes, "format", None), "value", form
-    ).lower()  # torchvision's BoundingBoxes say it
+    # Torchvision's BoundingBoxes say it.
+    form = getattr(getattr(boxes, "format", None), "value", form).lower()
     boxes = boxes if isinstance(boxes, Tensor) else as_tensor(boxes)
     return box_convert(widen(boxes.as_subclass(Tensor)).reshape(-1, 4), form, "xyxy")
 

@@ -131,10 +131,8 @@ def route_of(
         first = made.operands[0]
     start = max(first.fields, key=lambda one: one.count)
     fields = [max(one.fields, key=lambda field: field.count) for one in _values_in(arguments[images])]
-    apart, tensors = (
-        listed and len(start.shape) == 3,
-        [one for one in arguments.values() if isinstance(one, Value)],
-    )
+    apart = listed and len(start.shape) == 3
+    tensors = [one for one in arguments.values() if isinstance(one, Value)]
     extras = [
         one
         for one in traced.trace.fields

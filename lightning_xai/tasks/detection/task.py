@@ -154,10 +154,8 @@ class Detection(Task):
     def error(self, predicted: Tensor, labels: Tensor) -> Tensor:
         """Return one less an F1 in which each object counts by its score, and each false box by its own."""
         real = (labels[..., CLASS] >= 0) & (labels[..., CROWD] == 0)
-        found, false = (
-            (_scores_of(predicted, labels) * real).sum(1),
-            predicted[..., SCORE].clamp_min(0) * ~_finds(predicted, labels).any(2),
-        )
+        found = (_scores_of(predicted, labels) * real).sum(1)
+        false = predicted[..., SCORE].clamp_min(0) * ~_finds(predicted, labels).any(2)
         missed = real.sum(1) - found
         return (
             (missed + false.sum(1)) / (2 * found + missed + false.sum(1) + (real.sum(1) == 0))
@@ -171,10 +169,8 @@ class Detection(Task):
 
     def moved(self, labels: Tensor, sources: Tensor, size: tuple[int, ...]) -> Tensor:
         """Return each box around the pixels that come from it. One that has left the picture is padding."""
-        found, origins = (
-            labels.cpu().clone(),
-            (sources.cpu().flip(0) * torch.tensor(size[::-1])[:, None, None]).numpy(),
-        )
+        found = labels.cpu().clone()
+        origins = (sources.cpu().flip(0) * torch.tensor(size[::-1])[:, None, None]).numpy()
         for row in found:
             if row[CLASS] < 0 or (box := moved_box(row[:4].numpy().astype(float), origins)) is None:
                 row[:] = -1

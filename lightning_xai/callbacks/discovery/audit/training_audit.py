@@ -56,7 +56,7 @@ class TrainingAudit(Observer):
 
     Args:
         every_n_epochs: How often to look for leaks in the validation set.
-        name: As for every callback.
+        name: The first part of its scalars' names. Two callbacks of one kind need two names.
     """
 
     kind, default_name = "TrainingAudit", "training_audit"
