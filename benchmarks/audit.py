@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 from cleanlab.filter import find_label_issues
-from harness import DEVICE, loader, timed
+from harness import DEVICE, figure, loader, record, timed
 from noisy import SIMILAR, Classifier, corrupted, data_sets
 from robust import garments, network
 from sklearn.model_selection import KFold
@@ -57,11 +57,6 @@ def _cleanlab(data, labels):
 
 
 def wrong_labels(folder):
-    print(
-        "\n| Data | Wrong labels | F1 | cleanlab's F1 | Flagged, ours / cleanlab | Alarm |\n"
-        + "| --- " * 6
-        + "|"
-    )
     for data in data_sets(folder, 30_000):
         for share, similar in ((0, False), (0.02, False), (0.1, False), (0.3, False), (0.2, True)):
             if similar and data.name not in SIMILAR:
@@ -74,14 +69,15 @@ def wrong_labels(folder):
                 for one in (ours, theirs)
             ]
             flagged = " / ".join(f"{len(one) / len(labels):.1%}" for one in (ours, theirs))
-            cells = (
-                data.name,
-                f"{share:.0%}{' of similar classes' * similar}",
-                *scores,
-                flagged,
-                "yes" if alarm else "no",
+            record(
+                "labels",
+                data=data.name,
+                planted=f"{share:.0%}{' of similar classes' * similar}",
+                f1=scores[0],
+                peer_f1=scores[1],
+                flagged=flagged,
+                alarm="yes" if alarm else "no",
             )
-            print(f"| {' | '.join(cells)} |", flush=True)
 
 
 class _Stopwatch:
@@ -124,9 +120,9 @@ def audit_cost(_):
                 own = watch.seconds + (what == "TrainingAudit") * sum(
                     one.scalars.get(name_of, 0) for one in xai.load_run(folder).passes
                 )
-            print(
-                f"\n{what} took {own:.2f} s of {whole:.0f} s ({own / whole:.1%}): {name}, 10 epochs of "
-                "12,000 images."
+            figure(
+                f"time in the hooks of `{what}`, 10 epochs of the {name} on 12,000 + 2,000 images",
+                f"{own / whole:.1%} of {whole:.0f} s",
             )
 
 
@@ -142,8 +138,8 @@ def copies(_):
     )
     found = timed(lambda: Duplicates(known, False).within)
     planted = int((found.result.rows - found.result.twins == 9980).sum())
-    print(
-        f"\nAmong 1,000,000 images, {planted / 2000:.1%} of 2,000 copies and "
-        f"{len(found.result.rows) - planted} other pairs in {found.seconds:.0f} s, at {found.megabytes:.0f} "
-        "MB."
+    figure(
+        "search for 2,000 noisy copies among 1,000,000 images",
+        f"{planted / 2000:.1%} of them and {len(found.result.rows) - planted} other pairs, "
+        f"in {found.seconds:.0f} s and {found.megabytes:.0f} MB",
     )

@@ -1,4 +1,4 @@
-"""Timing our side and a peer's, in turns, and printing a row of the table."""
+"""Timing our side and a peer's in turns, and keeping the results."""
 
 import logging
 import tempfile
@@ -14,12 +14,21 @@ from lightning.pytorch.loggers import TensorBoardLogger
 import lightning_xai as xai
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-COLUMNS = ("Work", "Through", "Ours (s)", "Peer", "Peer (s)", "Ratio", "Peak MB, ours / peer", "Agreement")
-HEADER = f"| {' | '.join(COLUMNS)} |\n{'| --- ' * len(COLUMNS)}|"
+RESULTS = []
 
 warnings.simplefilter("ignore")
 for name in ("lightning.pytorch", "lightning.fabric"):
     logging.getLogger(name).setLevel(logging.ERROR)
+
+
+def record(table, **cells):
+    """Keep a row for one of the tables of `page.py`, and show it."""
+    RESULTS.append({"table": table, **cells})
+    print(*cells.values(), sep=" | ", flush=True)
+
+
+def figure(measure, value):
+    record("figures", measure=measure, value=value)
 
 
 @dataclass
@@ -55,7 +64,7 @@ def timed(work):
 
 
 def race(work, peer, settings, ours, agreement, rounds=2):
-    """Print a row per interface of ours. Each side's time is its best over the rounds.
+    """Record a row per interface of ours. Each side's time is its best over the rounds.
 
     Args:
         work: What is done.
@@ -75,12 +84,16 @@ def race(work, peer, settings, ours, agreement, rounds=2):
             timings.append(timed(call))
     against = min(timing.seconds for timing in theirs)
     for through, timings in mine.items():
-        seconds, first = min(timing.seconds for timing in timings), timings[0]
-        cells = (work, through, f"{seconds:.3g}", f"{peer}{f', {best}' * bool(best)}", f"{against:.3g}")
-        memory = f"{first.megabytes:.0f} / {theirs[0].megabytes:.0f}"
-        verdict = agreement(first.result, theirs[0].result)
-        ratio = f"{against / seconds:.{2 if against < 20 * seconds else 0}f}"
-        print(f"| {' | '.join([*cells, ratio, memory, verdict])} |", flush=True)
+        record(
+            "races",
+            work=work,
+            through=through,
+            ours=round(min(timing.seconds for timing in timings), 5),
+            peer=f"{peer}{f', {best}' * bool(best)}",
+            theirs=round(against, 5),
+            memory=f"{timings[0].megabytes:.0f} / {theirs[0].megabytes:.0f}",
+            agreement=agreement(timings[0].result, theirs[0].result),
+        )
 
 
 def by_batch_size(call, sizes):

@@ -1,4 +1,4 @@
-"""Saliency, Grad-CAM and occlusion against Captum."""
+"""Gradient maps and occlusion against Captum."""
 
 import torch
 from captum import attr
@@ -59,6 +59,36 @@ def gradients(data):
     for name, count, sizes in [("small CNN", 2000, (64, 256)), ("ResNet-18", 128, (4, 16))]:
         _gradient("Saliency", F.saliency, xai.Saliency, captum_saliency, sizes, *workload(data, name, count))
         _gradient("Grad-CAM", F.grad_cam, xai.GradCAM, captum_grad_cam, sizes, *workload(data, name, count))
+
+
+def _averaged(net, title, inputs, labels, sizes):
+    def integrated(size):
+        method = attr.IntegratedGradients(net)
+        return in_parts(
+            lambda x, y: method.attribute(x, target=y, internal_batch_size=size).sum(1), inputs, labels
+        )(max(size // 50, 1))
+
+    def smooth(size):
+        method, options = attr.NoiseTunnel(attr.Saliency(net)), {"nt_samples": 25, "stdevs": 0.5}
+        return in_parts(
+            lambda x, y: method.attribute(x, nt_samples_batch_size=size, target=y, **options).amax(1),
+            inputs,
+            labels,
+        )(max(size // 25, 1))
+
+    def with_other_noise(ours, theirs):
+        again = F.smooth_grad(net, inputs, labels, std=0.5, seed=1).values
+        return f"{largest_error(ours, theirs)}; between two seeds of ours, {largest_error(ours, again)}"
+
+    ours = interfaces(F.integrated_gradients, xai.IntegratedGradients, net, inputs, labels)
+    race(f"Integrated gradients, {title}", "Captum", by_batch_size(integrated, sizes), ours, largest_error)
+    ours = interfaces(F.smooth_grad, xai.SmoothGrad, net, inputs, labels, std=0.5)
+    race(f"SmoothGrad, {title}", "Captum", by_batch_size(smooth, sizes), ours, with_other_noise)
+
+
+def averaged_gradients(data):
+    _averaged(*workload(data, "small CNN", 64), (50, 200))
+    _averaged(*workload(data, "ResNet-18", 2), (5, 13))
 
 
 def _occlusion(data, name, count, window, stride, sizes):

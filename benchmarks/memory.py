@@ -1,12 +1,12 @@
 """What `default_callbacks()` adds to the peak memory of two validations of a tiny model, on large inputs."""
 
-import multiprocessing
 import tempfile
 
 import lightning as L
 import torch
 import torch.nn.functional as F
-from harness import timed
+from harness import figure, timed
+from processes import in_own_process
 from records import validator
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
@@ -74,11 +74,9 @@ def _measure(name):
             timed(lambda own=own: own.validate(module, batches, verbose=False)) for own in trainers
         )
     added = max(one.megabytes for one in ours) - plain.megabytes
-    print(f"{name}: {added:+.0f} MB, and {ours[-1].seconds:.1f} s against {plain.seconds:.1f} s", flush=True)
+    return f"{added:+.0f} MB, and {ours[-1].seconds:.1f} s against {plain.seconds:.1f} s"
 
 
 def memory(data):
     for name in INPUTS:
-        process = multiprocessing.get_context("spawn").Process(target=_measure, args=(name,))
-        process.start()
-        process.join()
+        figure(f"`default_callbacks()` on a tiny model, {name}", in_own_process(_measure, name))

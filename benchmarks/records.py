@@ -13,7 +13,7 @@ import psutil
 import pyarrow as pa
 import torch
 from fairlearn.metrics import MetricFrame
-from harness import DEVICE, race, timed
+from harness import DEVICE, figure, race, record, timed
 from lightning.pytorch.loggers import TensorBoardLogger
 from sklearn import metrics
 from sliceline import Slicefinder
@@ -64,7 +64,7 @@ class InSteps:
 
 
 def whole_runs(title, module, batches, callbacks, turns=(0, 1, 1, 0, 1, 0, 0, 1)):
-    """Print the mean time of validations without and with callbacks, in balanced order, after a warm-up."""
+    """Record the mean time of validations without and with callbacks, in balanced order, after a warm-up."""
     clock, seconds = InSteps(module), ([], [])
     with tempfile.TemporaryDirectory() as folder:
         trainers = validator(folder), validator(folder, *callbacks)
@@ -75,9 +75,14 @@ def whole_runs(title, module, batches, callbacks, turns=(0, 1, 1, 0, 1, 0, 0, 1)
             whole = timed(partial(trainers[side].validate, module, batches, verbose=False)).seconds
             seconds[side].append((whole, whole - clock.seconds))
     (plain, before), (ours, outside) = (np.mean(side, 0) for side in seconds)
-    cells = title, "callback", f"{ours:.3g}", "plain validation", f"{plain:.3g}", f"{plain / ours:.2f}", ""
-    added = f"{ours / plain - 1:+.1%}; outside the steps {(outside - before) / plain:+.1%}"
-    print(f"| {' | '.join(cells)} | {added} |", flush=True)
+    record(
+        "overhead",
+        work=title,
+        plain=f"{plain:.3g}",
+        ours=f"{ours:.3g}",
+        added=f"{ours / plain - 1:+.1%}",
+        outside=f"{(outside - before) / plain:+.1%}",
+    )
 
 
 def _overhead(data, count, **options):
@@ -141,9 +146,10 @@ def fixed_cost(data):
         )
         passes = [trainer.validate(Plain(net), batches, verbose=False)[0] for _ in range(9)][4:]
     costs = [
-        f"{c.name} {1000 * np.median([p[f'{c.name}/val/seconds'] for p in passes]):.0f}" for c in callbacks
+        f"{type(c).__name__} {1000 * np.median([p[f'{c.name}/val/seconds'] for p in passes]):.0f}"
+        for c in callbacks
     ]
-    print(f"\nMilliseconds per pass, {title}: {', '.join(costs)}.")
+    figure(f"milliseconds per pass, {title}", ", ".join(costs))
 
 
 class Indices(Dataset):
@@ -185,11 +191,15 @@ def _grow(count, pool):
         validator(folder, xai.Recorder()).validate(Plain(net), batches, verbose=False)
         peak = tracemalloc.get_traced_memory()[1] + pool.max_memory()
         tracemalloc.stop()
-    print(
-        f"\n{count:,} samples of 1,000 classes: Recorder {scalars['recorder/val/seconds']:.2f} s, "
-        f"SliceMetrics {scalars['slices/val/seconds']:.2f} s. Bytes per sample: "
+    figure(
+        f"{count:,} samples of 1,000 classes",
+        f"Recorder {scalars['recorder/val/seconds']:.2f} s, "
+        f"SliceMetrics {scalars['slices/val/seconds']:.2f} s, the XAI tab's slowest view {serving:.2f} s",
+    )
+    figure(
+        f"bytes per sample, of {count:,}",
         f"{ledger.nbytes / count:.0f} in the ledger, {peak / count:.0f} at the Recorder's peak, "
-        f"{stored / count:.0f} on disk. The XAI tab's slowest view of it took {serving:.2f} s."
+        f"{stored / count:.0f} on disk",
     )
 
 
@@ -204,7 +214,7 @@ def growth(data):
         for _ in range(200):
             trainer.validate(Plain(net), batches, verbose=False)
             held.append(psutil.Process().memory_info().rss / 2**20)
-    print(f"\nMemory after 20, 100 and 200 passes: {held[19]:.0f}, {held[99]:.0f} and {held[199]:.0f} MB.")
+    figure("memory after 20, 100 and 200 passes", f"{held[19]:.0f}, {held[99]:.0f} and {held[199]:.0f} MB")
 
 
 def _planted(count):
@@ -235,6 +245,7 @@ def finder(data):
     race("Slice search, 5,000 rows, 20 attributes", "sliceline", {"": peer}, {"function": ours}, overlaps, 1)
     columns, planted, wrong = _planted(1_000_000)
     large = timed(ours)
-    print(
-        f"\nSlice search, 1,000,000 rows: {large.seconds:.1f} s, overlap {_overlap(large.result, planted)}."
+    figure(
+        "slice search in 1,000,000 rows of 20 attributes",
+        f"{large.seconds:.1f} s, overlap with the planted slice {_overlap(large.result, planted)}",
     )

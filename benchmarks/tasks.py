@@ -9,7 +9,7 @@ import lightning as L
 import numpy as np
 import torch
 import torch.nn.functional as F
-from harness import DEVICE, by_batch_size, race, timed
+from harness import DEVICE, by_batch_size, figure, race, timed
 from pytorch_grad_cam import HiResCAM
 from records import validator, whole_runs
 from torch import nn
@@ -110,9 +110,10 @@ def _slices(count, side, classes, sites):
 
     by = {"site": site.astype(str)}
     ours = {"function": lambda: xai.functional.slice_metrics(predictions, labels, by, task="segmentation")}
-    title = f"Mean IoU of {sites} slices, {count} masks of {side} px, {classes} classes"
-    race(title, "torchmetrics, no intervals", by_batch_size(peer, (2, 16)), ours, error, 3)
-    race(title, "torchmetrics, 50 resamples", by_batch_size(partial(peer, resamples=50), (16,)), ours, error)
+    title = f"{sites} slices, {count} masks of {side} px, {classes} classes"
+    race(f"Mean IoU, {title}", "torchmetrics, no intervals", by_batch_size(peer, (2, 16)), ours, error, 3)
+    resampling = by_batch_size(partial(peer, resamples=50), (16,))
+    race(f"Intervals of mean IoU, {title}", "torchmetrics, 50 resamples", resampling, ours, error)
 
 
 def segmentation_slices(data):
@@ -180,4 +181,7 @@ def growth_of_masks(data):
             trainer, batches = validator(folder, xai.SliceMetrics()), DataLoader([batch] * (count // 4), None)
             peak = timed(lambda run=trainer, own=batches: run.validate(module, own, verbose=False)).megabytes
             stored = sum(path.stat().st_size for path in Path(folder).rglob("*")) / 2**20
-        print(f"{count:,} masks of {side} px: {peak:.0f} MB at the peak, {stored:.1f} MB on disk")
+        figure(
+            f"Recorder and SliceMetrics on {count:,} masks of {side} px",
+            f"{peak:.0f} MB at the peak, {stored:.1f} MB on disk",
+        )

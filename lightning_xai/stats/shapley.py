@@ -76,7 +76,10 @@ class Regression:
         self._plain = self._influence(self._design)
 
     def solve(self, worths: np.ndarray, totals: np.ndarray) -> Values:
-        """As in `Exact`. Only a single game gets terms of its own, for the threes."""
+        """Return the values that `Exact.solve` would, estimated.
+
+        A single game also fits terms for triples.
+        """
         pairs, players = self._signs.shape
         wanted = worths[:, :pairs] - worths[:, pairs:] - totals[:, None] * self._share.T
         values, variances = self._fit(self._design, self._plain, wanted)

@@ -29,7 +29,7 @@ class PGD(AttackCallback):
         audit_queries: How many forward passes to search without gradients, for a sample that holds and whose
             gradient misleads. None switches this audit and the probes' smallest epsilons off.
         batch_size: Samples per call of the model; by default chosen for the device.
-        every_n_epochs: Work in every n-th epoch of `fit`.
+        every_n_epochs: In `fit`, run in every n-th epoch and in the last.
         name: The first part of its scalars' names. Two callbacks of one kind need two names.
     """
 

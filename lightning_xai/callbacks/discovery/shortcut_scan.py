@@ -60,7 +60,7 @@ class ShortcutScan(Prober):
         alarm: A finding is an alarm if the whole interval of a follow rate lies above this, or that of a
             flip rate above twice this.
         batch_size: Inputs per call of the model; by default chosen for the device.
-        every_n_epochs: Work in every n-th epoch of `fit`.
+        every_n_epochs: In `fit`, run in every n-th epoch and in the last.
         name: The first part of its scalars' names. Two callbacks of one kind need two names.
     """
 

@@ -100,7 +100,7 @@ class SliceFinder(Observer):
         alpha: The chance that a pass with random errors has any finding.
         embedding: Also search clusters of what the model's last linear layer reads. They have their own
             table, and are not counted: near a class boundary there are always more errors.
-        every_n_epochs: Work in every n-th epoch of `fit`.
+        every_n_epochs: In `fit`, run in every n-th epoch and in the last.
         name: The first part of its scalars' names. Two callbacks of one kind need two names.
     """
 

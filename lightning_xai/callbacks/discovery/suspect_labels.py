@@ -32,7 +32,7 @@ class SuspectLabels(Observer):
         min_confidence: How sure of another class the model must be.
         alarm: A finding is an alarm if the whole interval of the confidently wrong share lies above this,
             and among the surer half of the samples above half of it.
-        every_n_epochs: Work in every n-th epoch of `fit`.
+        every_n_epochs: In `fit`, run in every n-th epoch and in the last.
         name: The first part of its scalars' names. Two callbacks of one kind need two names.
     """
 

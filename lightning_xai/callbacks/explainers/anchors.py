@@ -66,7 +66,7 @@ class Anchors(Prober):
             every sample, and keep them in the ledger.
         seed: Draws the neighbours. By default the Recorder's.
         batch_size: Inputs per call of the model; by default chosen for the device.
-        every_n_epochs: Work in every n-th epoch of `fit`.
+        every_n_epochs: In `fit`, run in every n-th epoch and in the last.
         name: The first part of its scalars' names. Two callbacks of one kind need two names.
     """
 

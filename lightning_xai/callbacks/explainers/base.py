@@ -64,7 +64,7 @@ class Explainer(Prober):
         error_target: The `target` of a classifier's errors, if it is to be another.
         max_errors: The most errors to explain. By default 1,000, and all further ones that have a picture.
         pinned: The epoch whose maps `drift_pinned` compares with: the first explained one from this on.
-        every_n_epochs: Work in every n-th epoch of `fit`.
+        every_n_epochs: In `fit`, run in every n-th epoch and in the last.
         name: The first part of its scalars' names. Two callbacks of one kind need two names.
     """
 

@@ -41,7 +41,7 @@ class MapQuality(Prober):
         region: The Recorder's region that holds the object, for the pointing game.
         baseline: What a deleted cell becomes, as in `functional.occlusion`.
         batch_size: Inputs per call of the model; by default chosen for the device.
-        every_n_epochs: Work in every n-th epoch of `fit`.
+        every_n_epochs: In `fit`, run in every n-th epoch and in the last.
         name: The first part of its scalars' names. Two callbacks of one kind need two names.
     """
 

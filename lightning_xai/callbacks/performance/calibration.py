@@ -22,7 +22,7 @@ class Calibration(Observer):
     Args:
         by: Slices, as in `SliceMetrics`. By default that callback's, or else the classes.
         n_bins: How many bins of confidence to compare in.
-        every_n_epochs: Work in every n-th epoch of `fit`.
+        every_n_epochs: In `fit`, run in every n-th epoch and in the last.
         name: The first part of its scalars' names. Two callbacks of one kind need two names.
     """
 

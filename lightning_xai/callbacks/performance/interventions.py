@@ -49,7 +49,7 @@ class Interventions(Observer):
         references: Further columns of the condition matrix, by name: models, checkpoints, or stored runs that
             had conditions of the same names.
         batch_size: Samples per call of the model; by default chosen for the device.
-        every_n_epochs: Work in every n-th epoch of `fit`.
+        every_n_epochs: In `fit`, run in every n-th epoch and in the last.
         name: The first part of its scalars' names. Two callbacks of one kind need two names.
     """
 

@@ -73,7 +73,7 @@ class PairedErrors(Observer):
         reference: `"previous"` (the last pass), `"best"` (the earlier pass with the best headline), a model,
             the path of a checkpoint of this model, or a stored run or its log directory.
         by: Slices, as in `SliceMetrics`. By default that callback's, or else the classes.
-        every_n_epochs: Work in every n-th epoch of `fit`.
+        every_n_epochs: In `fit`, run in every n-th epoch and in the last.
         name: The first part of its scalars' names. Two callbacks of one kind need two names.
 
     Raises:

@@ -33,7 +33,7 @@ class PrecisionRecall(Observer):
         precision: The least that is of use. `recall_at_precision` is the highest recall with it.
         by: Slices, as in `SliceMetrics`. By default that callback's, but for the classes. Where many labels
             share a stage, they are the slices.
-        every_n_epochs: Work in every n-th epoch of `fit`.
+        every_n_epochs: In `fit`, run in every n-th epoch and in the last.
         name: The first part of its scalars' names. Two callbacks of one kind need two names.
     """
 

@@ -48,7 +48,7 @@ class SliceMetrics(Observer):
         min_count: A slice with fewer samples is marked, and counts with the upper end of its interval.
         confidence: The level of the intervals.
         resamples: Bootstrap draws for the intervals of `metrics`; 0 leaves these out.
-        every_n_epochs: Work in every n-th epoch of `fit`.
+        every_n_epochs: In `fit`, run in every n-th epoch and in the last.
         name: The first part of its scalars' names. Two callbacks of one kind need two names.
     """
 
