@@ -27,7 +27,6 @@ from .callbacks.performance.paired_errors import PairedErrors as PairedErrors
 from .callbacks.performance.precision_recall import PrecisionRecall as PrecisionRecall
 from .callbacks.performance.slice_metrics import SliceMetrics as SliceMetrics
 from .callbacks.recorder import Recorder as Recorder
-from .functional.anchors.anchor import Anchor as Anchor
 from .functional.perturbation.conditions import JPEG as JPEG
 from .functional.perturbation.conditions import Blur as Blur
 from .functional.perturbation.conditions import Brightness as Brightness
@@ -36,6 +35,7 @@ from .functional.perturbation.conditions import Cover as Cover
 from .functional.perturbation.conditions import Noise as Noise
 from .functional.perturbation.conditions import ReplaceBackground as ReplaceBackground
 from .functional.perturbation.conditions import Shift as Shift
+from .functional.rules.anchor import Anchor as Anchor
 from .maskers.image.masker import ImageMasker as ImageMasker
 from .maskers.tabular.masker import TabularMasker as TabularMasker
 from .maskers.text.masker import TextMasker as TextMasker

@@ -1,6 +1,5 @@
 """Every method as a function: data in, one frozen result out. None of them alters the model."""
 
-from lightning_xai.functional.anchors.anchor import Anchor, anchors
 from lightning_xai.functional.attacks.audit import smallest_epsilon
 from lightning_xai.functional.attacks.base import Attack, Audit
 from lightning_xai.functional.attacks.fgsm import fgsm
@@ -8,7 +7,6 @@ from lightning_xai.functional.attacks.pgd import pgd
 from lightning_xai.functional.attacks.strong import strong_attack
 from lightning_xai.functional.discovery.find_slices import FoundSlice, find_slices
 from lightning_xai.functional.discovery.shortcut_scan import Cue, shortcut_scan
-from lightning_xai.functional.drift import Drift, drift, region_share
 from lightning_xai.functional.explanation import Explanation, PartsExplanation
 from lightning_xai.functional.gradients.averaged import (
     IntegratedExplanation,
@@ -17,12 +15,14 @@ from lightning_xai.functional.gradients.averaged import (
 )
 from lightning_xai.functional.gradients.grad_cam import CamExplanation, faithful_variant, grad_cam
 from lightning_xai.functional.gradients.saliency import saliency
-from lightning_xai.functional.map_quality import Quality, map_quality
+from lightning_xai.functional.map_measures import Drift, drift, region_share
 from lightning_xai.functional.perturbation.interventions import Effect, interventions
 from lightning_xai.functional.perturbation.lime import LimeExplanation, lime
 from lightning_xai.functional.perturbation.occlusion import OcclusionExplanation, occlusion
 from lightning_xai.functional.perturbation.shap import ShapExplanation, shap
-from lightning_xai.functional.predictions import predictions
+from lightning_xai.functional.prediction import predictions
+from lightning_xai.functional.quality import Quality, map_quality
+from lightning_xai.functional.rules.anchor import Anchor, anchors
 from lightning_xai.functional.slices.calibration import calibration
 from lightning_xai.functional.slices.metrics import slice_metrics, worst_slice
 from lightning_xai.functional.slices.precision_recall import precision_recall

@@ -15,9 +15,9 @@ from torch import Tensor
 from lightning_xai.callbacks.probing import SHOWN_CARDS, Context, Prober, Scope, card_title
 from lightning_xai.engine.passes import Pass
 from lightning_xai.engine.samples import Sample
-from lightning_xai.functional.anchors.anchor import LEAST_BUDGET, Anchor, anchors
-from lightning_xai.functional.anchors.evidence import Goal
 from lightning_xai.functional.perturbation.masking import check_queries
+from lightning_xai.functional.rules.anchor import LEAST_BUDGET, Anchor, anchors
+from lightning_xai.functional.rules.evidence import Goal
 from lightning_xai.maskers.base import Masker
 from lightning_xai.records import ledger
 from lightning_xai.records.report import Deck, Report, Table

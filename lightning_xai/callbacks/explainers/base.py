@@ -34,8 +34,8 @@ from lightning_xai.callbacks.probing import (
 from lightning_xai.callbacks.recorder import recorder_of
 from lightning_xai.engine.passes import Pass
 from lightning_xai.engine.samples import Batch, Sample
-from lightning_xai.functional.drift import is_empty, region_share
 from lightning_xai.functional.explanation import Explanation, PartsExplanation, Target
+from lightning_xai.functional.map_measures import is_empty, region_share
 from lightning_xai.model.devices import fetch, lasting_copy
 from lightning_xai.model.inputs import map_shape
 from lightning_xai.records import ledger

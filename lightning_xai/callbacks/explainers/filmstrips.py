@@ -12,7 +12,7 @@ from lightning_xai.callbacks.explainers.history import MEASURES, MOST_ROWS, Expl
 from lightning_xai.callbacks.galleries import answer, identity_lines, prediction_thumbnail
 from lightning_xai.engine.passes import Pass
 from lightning_xai.engine.samples import Sample
-from lightning_xai.functional.drift import is_empty
+from lightning_xai.functional.map_measures import is_empty
 from lightning_xai.records.evidence import decode_picture
 from lightning_xai.records.report import Report, Sheet, Table, Thumbnail
 from lightning_xai.render.heat import colour_key, overlay

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_xai.functional.drift import drift
+from lightning_xai.functional.map_measures import drift
 from lightning_xai.model.batching import chunks
 from lightning_xai.records.previews import own_pictures
 from lightning_xai.records.report import Card

@@ -11,7 +11,7 @@ from lightning_xai.callbacks.probing import Prober, labels_and_regions
 from lightning_xai.callbacks.recorder import recorder_of
 from lightning_xai.engine.passes import Pass
 from lightning_xai.engine.samples import Sample
-from lightning_xai.functional.map_quality import (
+from lightning_xai.functional.quality import (
     DEFAULT_METHODS,
     STEPS,
     Methods,

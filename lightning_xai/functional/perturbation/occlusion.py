@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_xai.functional.drift import cosine
 from lightning_xai.functional.explanation import Explanation, PartsExplanation, Target
+from lightning_xai.functional.map_measures import cosine
 from lightning_xai.functional.perturbation.masking import masked
 from lightning_xai.functional.perturbation.window_scores import Replacer
 from lightning_xai.functional.perturbation.windows import Size, Windows

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_xai.functional.anchors.counting import Counting
-from lightning_xai.functional.anchors.evidence import Evidence, Goal
-from lightning_xai.functional.anchors.sampling import Sampling
 from lightning_xai.functional.perturbation.masking import Masked, check_queries, masked
+from lightning_xai.functional.rules.counting import Counting
+from lightning_xai.functional.rules.evidence import Evidence, Goal
+from lightning_xai.functional.rules.sampling import Sampling
 from lightning_xai.maskers.base import Masker, Parts
 from lightning_xai.maskers.rules import Rules
 from lightning_xai.maskers.tabular.rows import RowParts

@@ -13,7 +13,7 @@ import numpy as np
 from scipy.sparse.linalg import lsqr
 from scipy.special import betainc
 
-from lightning_xai.functional.anchors.evidence import EXAMPLES, Evidence, Goal
+from lightning_xai.functional.rules.evidence import EXAMPLES, Evidence, Goal
 from lightning_xai.maskers.base import Parts
 from lightning_xai.stats.sequential import anytime_lower_bound, log_stake
 from lightning_xai.stats.shapley import all_coalitions

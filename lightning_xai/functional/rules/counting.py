@@ -10,7 +10,7 @@ import math
 import numpy as np
 from scipy.special import betaincinv
 
-from lightning_xai.functional.anchors.evidence import EXAMPLES, Evidence, Goal
+from lightning_xai.functional.rules.evidence import EXAMPLES, Evidence, Goal
 from lightning_xai.maskers.tabular.background import as_bits
 from lightning_xai.maskers.tabular.ranges import Ranges
 

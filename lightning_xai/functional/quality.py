@@ -10,11 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_xai.functional.drift import drift, is_empty
 from lightning_xai.functional.explanation import Classes, Explanation
 from lightning_xai.functional.gradients.averaged import integrated_gradients, smooth_grad
 from lightning_xai.functional.gradients.grad_cam import grad_cam
 from lightning_xai.functional.gradients.saliency import saliency
+from lightning_xai.functional.map_measures import drift, is_empty
 from lightning_xai.functional.perturbation.occlusion import occlusion
 from lightning_xai.functional.perturbation.window_scores import Replacer
 from lightning_xai.maskers.fills import Fill, fill_for
@@ -47,7 +47,7 @@ class Quality:
 
     Attributes:
         deletion: (N, 9): the target's probability as the cells of an 8x8 grid go, the highest first.
-        insertion: (N, 9): likewise as they come back into the baseline.
+        insertion: (N, 9): the same as they come back into the baseline.
         deletion_gain: (N,): how much lower the mean of `deletion` is than in a random order.
         insertion_gain: (N,): how much higher that of `insertion` is.
         randomised: (N,): the rank correlation with the map of a model whose weights are shuffled. Near 1, the
@@ -106,7 +106,7 @@ def map_quality(
         methods: Some of `"saliency"`, `"grad_cam"`, `"occlusion"`, `"integrated_gradients"` and
             `"smooth_grad"`, or names mapped to functions that are called like these.
         mask: Where the object is: a box, a mask, or a mask per image.
-        baseline: What a deleted cell becomes, as in `occlusion`.
+        baseline: What a deleted cell becomes: a number, a value per channel, `"mean"`, `"blur"` or an image.
         seed: Draws the random orders and shuffles the weights.
         task: `"classification"`, `"regression"`, `"segmentation"` or `"detection"`. It says what the model
             returns, and what a target or a label is.
