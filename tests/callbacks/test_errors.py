@@ -97,11 +97,12 @@ def test_confusions_are_ranked_and_named(source):
     assert column(report.tables["recorder/val/confusions"].rows, "count").tolist() == [42, 5]
 
 
-def test_the_line_of_a_finding_pins_its_slice():
+@pytest.mark.parametrize("all_wrong", [False, True])
+def test_the_line_of_a_finding_pins_its_slice(all_wrong):
     random = torch.Generator().manual_seed(0)
     age, labels = torch.rand(2000, generator=random) * 80, torch.arange(2000) % 2
     site = ["north" if n % 3 else "St. Mary's/east" for n in range(2000)]
-    wrong = (age > 50) & (torch.arange(2000) % 3 == 0)
+    wrong = ((age > 50) | all_wrong) & (torch.arange(2000) % 3 == 0)
     data = DataLoader(StackDataset(x=nnf.one_hot(labels ^ wrong).float(), y=labels, age=age, site=site), 500)
 
     def run(*callbacks):
@@ -110,6 +111,9 @@ def test_the_line_of_a_finding_pins_its_slice():
     found = run(xai.SliceFinder())
     first = found.tables["slice_finder/val/slices"].rows.to_pylist()[0]
     assert any(first["pin"] in text for text in found.findings.values())
+    if all_wrong:  # and so no gate could fail
+        assert first["error_rate"] == 1 and isinstance(eval(first["pin"], {"xai": xai}), xai.SliceMetrics)
+        return
     slices, gate = eval(first["pin"], {"xai": xai})
     assert run(slices, gate).scalars[gate.metric] == pytest.approx(1 - first["error_rate"])
 

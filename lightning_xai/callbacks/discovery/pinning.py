@@ -23,9 +23,12 @@ def pin(one: FoundSlice, current: Pass, results: Results, name: str) -> str:
     if not np.array_equal(partition.codes == code, one.mask):
         return ""
     now = results.estimates(one.mask.astype(int))[metric.name]
+    slices = f"xai.SliceMetrics(by={by!r}, name={name!r})"
+    if metric.sign > 0 and now.low[1] < 1e-9:  # it cannot get worse, so the gate could not fail
+        return slices
     limit = f"min={now.low[1]:.2g}" if metric.sign > 0 else f"max={now.high[1]:.3g}"
     scalar = f"{name}/{current.stage}/{partition.keys[code]}/{metric.name}"
-    return f"xai.SliceMetrics(by={by!r}, name={name!r}), xai.Gate({scalar!r}, {limit})"
+    return f"{slices}, xai.Gate({scalar!r}, {limit})"
 
 
 def _edge(text: str) -> float | str:
