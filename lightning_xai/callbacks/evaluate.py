@@ -203,7 +203,8 @@ def evaluate(
     raise_if_broken([gate.verdict for gate in listed if isinstance(gate, Gate) and gate.awaits_test])
     report = DrawnReport(**vars(recorder.last_report))
     # The callbacks of a spawned process do not come back, but its scalars do.
-    report.scalars = {name: float(value) for name, value in trainer.callback_metrics.items()} | report.scalars
+    scalars = {**trainer.callback_metrics, **report.scalars}
+    report.scalars = {name: float(value) for name, value in scalars.items()}
     if not report.scalars:
         raise ValueError("`dataloader` gave no sample to evaluate.")
     return report
