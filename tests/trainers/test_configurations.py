@@ -2,14 +2,16 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from hydra.utils import instantiate
-from kit import dict_loader, evaluate, figures, fit, network, passes
+from kit import dict_loader, evaluate, figures, fit, images, network, passes
 from omegaconf import OmegaConf
 from torch import nn
 
 import lightning_xai as xai
+from lightning_xai import functional as F
 
 
 @pytest.mark.parametrize("way", ["first", "last", "variable"])
@@ -79,3 +81,34 @@ def test_omegaconfs_lists_and_mappings_are_as_good_as_pythons(text):
         for convert in ("all", "none")
     )
     assert len(plain) > 10 and wrapped == pytest.approx(plain, nan_ok=True, abs=1e-5)
+
+
+CALLS = {
+    "target": (lambda net, x, v: F.saliency(net, x, v).values, [0, 1, 2, 0]),
+    "labels": (lambda net, x, v: F.fgsm(net, x, v, 0.01).correct, [0, 1, 2, 0]),
+    "epsilons": (lambda net, x, v: F.pgd(net, x, [0, 1, 2, 0], v).correct, [0.01, 0.1]),
+    "normalize": (lambda net, x, v: F.fgsm(net, x, [0] * 4, normalize=v).correct, [[0] * 3, [1] * 3]),
+    "layers": (lambda net, x, v: F.grad_cam(net, x, layer=v).values, ["0"]),
+    "also": (lambda net, x, v: F.grad_cam(net, x, also=v).also, [1, 2]),
+    "windows": (lambda net, x, v: F.occlusion(net, x, window=v).values, [2, [4, 2]]),
+    "baselines": (lambda net, x, v: F.occlusion(net, x, baseline=v).values, [0.0, "mean"]),
+    "regions": (lambda net, x, v: F.occlusion(net, x, regions=v).regions["a",], {"a": [0, 0, 2, 2]}),
+    "box": (lambda net, x, v: F.region_share(x[:, 0], v), [0, 0, 2, 2]),
+    "class names": (lambda net, x, v: F.lime(net, x, None, "b", class_names=v).weights, ["a", "b", "c"]),
+    "by": (lambda net, x, v: F.slice_metrics([0, 1], [0, 0], v)["accuracy"], {"site": ["a", "b"]}),
+    "bins": (lambda net, x, v: F.calibration([1, 1], [1, 0], {"age": [1, 9]}, bins=v)["ece"], {"age": [5]}),
+    "ids": (lambda net, x, v: F.paired_errors([1, 0], [1, 0], ids_a=v, ids_b=["b", "a"]).cells, ["a", "b"]),
+    "texts": (
+        lambda net, x, v: F.shap(lambda t: torch.tensor([1.0 * len(s) for s in t]), v).weights,
+        ["a bc"],
+    ),
+}
+
+
+@pytest.mark.parametrize("argument", CALLS)
+def test_functions_take_them_too(argument):
+    call, value = CALLS[argument]
+    net, inputs = network(), images()[0][:4]
+    np.testing.assert_allclose(
+        call(net, inputs, OmegaConf.create(value)), call(net, inputs, value), atol=1e-5
+    )
