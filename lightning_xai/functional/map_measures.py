@@ -85,7 +85,7 @@ def drift(before: Tensor | np.ndarray, after: Tensor | np.ndarray, *, top: float
         after: Maps of the same shape.
         top: The share of positions that count as the highest. Ties at the cut count in equal parts.
 
-    Example:
+    Examples:
         >>> drift(torch.tensor([[[1.0, 0.0]]]), torch.tensor([[[0.0, 5.0]]])).distance.tolist()
         [1.0]
     """

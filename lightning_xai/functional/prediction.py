@@ -21,7 +21,7 @@ def predictions(logits: Any, labels: Any, *, task: TaskName = "classification") 
         task: `"classification"`, `"regression"`, `"segmentation"` or `"detection"`. It says what the model
             returns, and what a target or a label is.
 
-    Example:
+    Examples:
         >>> predictions(torch.tensor([2.0, -1.0]), [1, 1]).prediction.tolist()
         [1, 0]
     """

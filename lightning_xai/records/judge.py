@@ -7,7 +7,14 @@ from numbers import Real
 
 @dataclass(frozen=True)
 class Limits:
-    """Inclusive limits on a value, and on its change from a baseline."""
+    """Inclusive limits on a value, and on its change from a baseline.
+
+    Attributes:
+        min: The lowest value that passes.
+        max: The highest.
+        max_drop: How far the value may be below the baseline's.
+        max_rise: How far above.
+    """
 
     min: float | None = None
     max: float | None = None
@@ -50,7 +57,7 @@ def judge(value: float, limits: Limits, baseline: float | None = None, rounding:
         baseline: The number from which `max_drop` and `max_rise` count.
         rounding: The relative error of the value's type. In float32, 0.9 is 0.89999998, and meets min=0.9.
 
-    Example:
+    Examples:
         >>> judge(0.25, Limits(min=0.4))
         'is 0.25, below min=0.4'
     """

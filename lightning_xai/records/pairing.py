@@ -68,7 +68,7 @@ def paired_errors(
     Raises:
         SampleMismatch: If the two sets of ids differ.
 
-    Example:
+    Examples:
         >>> table = paired_errors([True] * 6, [False] * 5 + [True])
         >>> table.only_a, round(table.p_value, 4)
         (5, 0.0625)

@@ -21,7 +21,7 @@ Fetch = Callable[..., list[Any]]  # brings tensors to the host in one move
 
 @dataclass(frozen=True)
 class Predictions:
-    """One entry per sample. `docs/tasks.md` says what they are for the tasks other than classification.
+    """One entry per sample. The manual's page on tasks says what they are beyond classification.
 
     Attributes:
         label: The true class.

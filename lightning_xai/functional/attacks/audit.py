@@ -83,7 +83,16 @@ def smallest_epsilon(
     """Return the shortest step along the gradient that was found to make each prediction wrong, within 4%.
 
     It is 0 for a sample that is wrong already, and infinite where even a step across the whole range of the
-    pixels is not enough. Costs a gradient and nine forward passes per sample. The arguments are `pgd`'s.
+    pixels is not enough. Costs a gradient and nine forward passes per sample.
+
+    Args:
+        model: A module or differentiable function that returns logits or probabilities.
+        inputs: A batch as the model reads it.
+        labels: The true classes.
+        norm: `"inf"` measures a step by its largest change of a pixel, and `"l2"` by its Euclidean length.
+        bounds: The valid range of a pixel, or None.
+        normalize: The (mean, std) with which pixels became `inputs`.
+        batch_size: Samples per call of the model; by default chosen for the device.
     """
     space, wrapped = PixelSpace.of(normalize, bounds), task_model(model)
     with wrapped.observed():

@@ -53,7 +53,7 @@ def fgsm(
     Raises:
         ValueError: If the pixels lie outside `bounds`.
 
-    Example:
+    Examples:
         >>> bright = torch.full((1, 1, 2, 2), 0.6)
         >>> fgsm(lambda x: x.sum((1, 2, 3)) - 2, bright, [1], [0.05, 0.2]).correct.tolist()
         [[True], [False]]

@@ -71,7 +71,7 @@ def pgd(
             returns, and what a target or a label is.
         batch_size: Samples per call of the model; by default chosen for the device.
 
-    Example:
+    Examples:
         >>> import torch
         >>> bright = torch.full((1, 1, 2, 2), 0.6)
         >>> pgd(lambda x: x.sum((1, 2, 3)) - 2, bright, [1], [0.15, 0.25], norm="l2").correct.tolist()

@@ -62,7 +62,7 @@ def strong_attack(
             returns, and what a target or a label is.
         batch_size: Samples per call of the model; by default chosen for the device.
 
-    Example:
+    Examples:
         >>> bright = torch.full((1, 1, 2, 2), 0.6)
         >>> strong_attack(lambda x: x.sum((1, 2, 3)) - 2, bright, [1], [0.05, 0.2]).accuracy.tolist()
         [1.0, 0.0]

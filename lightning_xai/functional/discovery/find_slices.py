@@ -115,7 +115,7 @@ def find_slices(
         alpha: The chance of any false finding.
         seed: Halves the rows.
 
-    Example:
+    Examples:
         >>> dark = np.arange(400) % 4 == 0
         >>> [one.name for one in find_slices(~dark, {"dark": dark, "row": np.arange(400)})]
         ['dark=True']

@@ -153,7 +153,7 @@ def shortcut_scan(
         seed: Picks the donors.
         batch_size: Samples per call of the model; by default chosen for the device.
 
-    Example:
+    Examples:
         >>> rows = np.array([[0.3, -1.0], [0.5, 1.0]])
         >>> cues = shortcut_scan(lambda x: x[:, 1], rows, [0, 1], outputs="logits")
         >>> [(cue.name, cue.follow_rate) for cue in cues]

@@ -104,7 +104,7 @@ def integrated_gradients(
             returns, and what a target or a label is.
         batch_size: Samples per call of the model; by default chosen for the device.
 
-    Example:
+    Examples:
         >>> product = lambda x: x[:, 0] * x[:, 1]
         >>> integrated_gradients(product, torch.tensor([[2.0, 3.0]])).values.round().tolist()
         [[3.0, 3.0]]

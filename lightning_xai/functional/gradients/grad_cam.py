@@ -82,7 +82,7 @@ def grad_cam(
             returns, and what a target or a label is.
         batch_size: Samples per call of the model; by default chosen for the device.
 
-    Example:
+    Examples:
         >>> from torchvision.models import resnet18
         >>> list(grad_cam(resnet18(), torch.rand(2, 3, 64, 64)).layers)
         ['layer4']

@@ -36,7 +36,7 @@ def saliency(
             returns, and what a target or a label is.
         batch_size: Samples per call of the model; by default chosen for the device.
 
-    Example:
+    Examples:
         >>> import torch
         >>> saliency(lambda x: 3 * x[:, 0, 0, 0], torch.ones(1, 1, 2, 2)).values.tolist()
         [[[3.0, 0.0], [0.0, 0.0]]]

@@ -90,7 +90,7 @@ class Noise(_InPlace):
 
 @dataclass(frozen=True)
 class Shift:
-    """Move the image `down` and `right` by whole pixels. The gap repeats the edge, or wraps round."""
+    """Move the image `down` and `right` by whole pixels. The `gap` is filled by `"edge"` or by `"wrap"`."""
 
     down: int = 0
     right: int = 0
@@ -162,7 +162,12 @@ class Cover(_InPlace):
 
 
 class ReplaceBackground(Cover):
-    """Paint over everything outside a region, which marks the object."""
+    """Paint over everything outside a region, which marks the object.
+
+    Attributes:
+        region: What is kept: the name of one of the Recorder's regions, a box or a mask.
+        fill: In pixel units: a number, a value per channel, `"mean"`, `"blur"` or an image.
+    """
 
     def _painted(self, inside: Tensor) -> Tensor:
         return ~inside

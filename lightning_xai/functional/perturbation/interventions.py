@@ -212,7 +212,7 @@ def interventions(
             returns, and what a target or a label is.
         batch_size: Samples per call of the model; by default chosen for the device.
 
-    Example:
+    Examples:
         >>> import torch
         >>> model = lambda x: x.mean((1, 2, 3)) - 0.5
         >>> dark = {"dark": lambda pixels: pixels / 4}

@@ -102,7 +102,7 @@ def lime(
             returns, and what a target or a label is.
         batch_size: Inputs per call of the model.
 
-    Example:
+    Examples:
         >>> model = lambda texts: torch.tensor([4.0 * ("good" in text) - 2 for text in texts])
         >>> lime(model, ["a good book"]).top(0, 1)
         [('good', 0.7616)]

@@ -87,7 +87,7 @@ def occlusion(
     Returns:
         An `OcclusionExplanation`, or with a masker a `PartsExplanation` with the drop of each part.
 
-    Example:
+    Examples:
         >>> ramp = torch.arange(1.0, 7.0).view(1, 1, 1, 6)
         >>> occlusion(lambda x: x.sum((1, 2, 3)), ramp, window=(1, 3), stride=2).values.tolist()
         [[[6.0, 6.0, 9.0, 12.0, 11.5, 11.0]]]

@@ -104,7 +104,7 @@ def shap(
     Raises:
         ValueError: If a sample has a score, but the model gives none once parts of it are hidden.
 
-    Example:
+    Examples:
         >>> import torch
         >>> model = lambda texts: torch.tensor([4.0 * ("very good" in text) - 1 for text in texts])
         >>> shap(model, ["very good book"]).top(0)

@@ -156,7 +156,7 @@ def anchors(
         task: `"classification"` or `"regression"`.
         batch_size: Inputs per call of the model.
 
-    Example:
+    Examples:
         >>> model = lambda texts: np.array([[0.0, 1.0] if "good" in text else [1.0, 0.0] for text in texts])
         >>> print(anchors(model, ["This is a good book"], class_names=["bad", "fine"])[0])
         IF good THEN fine

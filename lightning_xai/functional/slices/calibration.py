@@ -52,7 +52,7 @@ def calibration(
         groups: A value per sample; samples with the same one are not independent.
         min_count: A slice with fewer samples is marked `small`.
 
-    Example:
+    Examples:
         >>> round(calibration([0.9, 0.9], [True, False])["ece"][0].as_py(), 3)
         0.4
     """

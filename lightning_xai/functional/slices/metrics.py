@@ -86,7 +86,7 @@ def slice_metrics(
         task: For another task, `predictions` are values, masks of classes or dicts of boxes, like its
             `labels`. The figures are then that task's, and there are no `classes`.
 
-    Example:
+    Examples:
         >>> table = slice_metrics([1, 0, 1, 1], [1, 0, 0, 1], by={"camera": ["a", "a", "b", "b"]})
         >>> table.select(["slice", "accuracy"]).to_pylist()
         [{'slice': 'camera=a', 'accuracy': 1.0}, {'slice': 'camera=b', 'accuracy': 0.5}]

@@ -75,7 +75,7 @@ def precision_recall(
         bins: For a numeric attribute, its inner edges or a number of quantile bins.
         min_count: A slice with fewer positives is marked as small.
 
-    Example:
+    Examples:
         >>> precision_recall([0.9, 0.8, 0.7, 0.1], [1, 0, 1, 0])["recall_at_precision"].to_pylist()
         [0.5]
     """

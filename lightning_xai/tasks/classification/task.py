@@ -39,7 +39,8 @@ class Versus:
 
     Attributes:
         classes: A class for all samples, or one for each. None is the prediction.
-        against: Likewise. Where it equals the first, or is None, the nearest other class takes its place.
+        against: A class for all samples, or one for each. Where it equals the first, or is None, the nearest
+            other class takes its place.
     """
 
     classes: Any = None
