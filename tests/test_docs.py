@@ -24,6 +24,7 @@ from kit import (
 from lightning.pytorch.cli import LightningCLI
 
 import lightning_xai as xai
+from lightning_xai.cli import main
 
 ROOT = Path(__file__).parents[1]
 CARDS = {card.read_text().split()[1]: card for card in (ROOT / "callbacks").glob("[a-z]*.md")}
@@ -78,7 +79,7 @@ def test_the_callback_that_the_architecture_page_adds():
 
 
 def test_every_link_leads_somewhere():
-    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("callbacks/*.md")]
+    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("callbacks/*.md")]
     links = [(page, link) for page in pages for link in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())]
     assert len(links) > 30 and [link for page, link in links if not (page.parent / link).exists()] == []
 
@@ -107,3 +108,14 @@ def test_the_defaults_name_three_planted_faults_and_none_in_the_control():
     faulty, clean = printed.split("\nclean\n")
     for fault in ("window at 0, 0", "(brightness|contrast) <=", "Check the labels"):
         assert re.search(fault, faulty) and not re.search(fault, clean), printed
+
+
+@pytest.mark.slow
+def test_the_tutorial_finds_the_cause_fixes_it_and_gates_it(capsys):
+    page = (ROOT / "docs/tutorial.md").read_text()
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.S)), scope := {})
+    assert "window at 0, 0" in capsys.readouterr().out
+    assert scope["before"]["interventions/val/no_tab/accuracy"] < 0.4
+    assert scope["before"]["interventions/val/only_tab/accuracy"] > 0.3
+    commands = re.findall(r"^lightning-xai (.*)  # exits with", page, re.M)
+    assert [main(arguments.split()) for arguments in commands] == [1, 0, 0]
