@@ -1,4 +1,5 @@
 import logging
+import os
 import sys
 from pathlib import Path
 
@@ -15,6 +16,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     torch.set_num_threads(1)  # the tests run in parallel processes
+    os.environ["OMP_NUM_THREADS"] = "1"  # and so do the programs that they start
     import lightning
 
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
