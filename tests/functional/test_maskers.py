@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import skimage
+import tokenizers
 import torch
 import transformers
 from captum.attr import LayerGradientXActivation
@@ -14,6 +15,7 @@ from sklearn.datasets import load_digits
 
 import lightning_xai as xai
 from lightning_xai import functional as F
+from lightning_xai.maskers.text.tokens import token_ends
 
 
 def built(masker, inputs, *masks):
@@ -196,3 +198,16 @@ def test_tokens_find_their_words_in_a_long_text():
     (parts,) = xai.TextMasker(words, "mask").split(ids[None])
     hidden = parts.build(parts.draw(np.array([[name != "unwatchable" for name in parts.names]]), None))[0]
     assert torch.equal(hidden != ids, torch.isin(ids, torch.tensor(words("unwatchable")["input_ids"][1:-1])))
+
+
+@pytest.mark.parametrize("kind", ["BertWordPiece", "ByteLevelBPE", "SentencePieceBPE"])
+@pytest.mark.parametrize("rare", [[], ["naïve", "猫", "🙂"]])
+def test_tokens_end_where_the_text_decoded_so_far_does(kind, rare):
+    words = ["a", "film", "unwatchable", "don't", ",", ".", " ", "\n", "re-run", "42"]
+    tokenizer = getattr(tokenizers, f"{kind}Tokenizer")()
+    tokenizer.train_from_iterator(words * 2, vocab_size=30, show_progress=False)
+    decode, random = tokenizer.decoder.decode, np.random.default_rng(0)
+    for count in (0, 1, 2, 10, 200):
+        tokens = tokenizer.encode(" ".join(random.choice(words + rare, count))).tokens
+        expected = [len(decode(tokens[: stop + 1]).rstrip()) for stop in range(len(tokens))]
+        assert token_ends(tokens, decode) == expected

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from lightning_xai.maskers.base import Masker, Masks, Parts
 from lightning_xai.maskers.rules import KeptParts, Rules
+from lightning_xai.maskers.text.tokens import token_ends
 from lightning_xai.maskers.text.words import Words, find_words
 from lightning_xai.model.batching import choose_batch_size
 from lightning_xai.model.predictor import P
@@ -23,7 +24,6 @@ from lightning_xai.records.names import check_choice
 Replace = Callable[[list[str], list[bool], np.random.Generator], Sequence[str]]
 
 _RANDOM_FILLS = 16
-_BLOCK, _CONTEXT = 128, 8  # tokens
 
 
 class TextMasker(Masker):
@@ -163,17 +163,6 @@ class TextParts(Parts):
         return np.array([wanted <= set(other.names) for other in self._masker.split(inputs)])
 
 
-def _ends(tokens: list[str], decode: Callable[[list[str]], str]) -> list[int]:
-    """Return where each token ends in the text, by decoding ever more of them, a block at a time."""
-    ends = []
-    for start in range(0, len(tokens), _BLOCK):
-        first = max(start - _CONTEXT, 0)
-        before = len(decode(tokens[:start])) - len(decode(tokens[first:start])) if first else 0
-        stops = range(start + 1, min(start + _BLOCK, len(tokens)) + 1)
-        ends += [before + len(decode(tokens[first:stop]).rstrip()) for stop in stops]
-    return ends
-
-
 class TokenParts(TextParts):
     """The words of one row of token ids."""
 
@@ -186,7 +175,7 @@ class TokenParts(TextParts):
             tokens[gap] += " "
         super().__init__(tokenizer.convert_tokens_to_string(tokens), masker)
         # A token belongs to the word in which it ends.
-        ends = _ends(tokens, tokenizer.convert_tokens_to_string)
+        ends = token_ends(tokens, tokenizer.convert_tokens_to_string)
         piece = np.searchsorted(np.cumsum([len(piece) for piece in self.pieces]), ends)
         inside = (piece % 2 == 1) & (piece < len(self.pieces))
         self._word = np.full(len(self._ids), -1)
