@@ -72,7 +72,8 @@ class Recorder(HookHost):
         multilabel: True if each output is a yes or no of its own, or the `class_names` to follow of such a
             model. Each is then a binary task with its own stage, such as `val_dog`. With True, more than
             20 labels share one stage and one table.
-        normalize: The (mean, std) with which pixels became the inputs.
+        normalize: The (mean, std) with which pixels became the inputs. By default that of the dataset's
+            torchvision or timm transform, where it is certain. (0, 1) says that there is none.
         bounds: The valid range of a pixel, or None.
         regions: By name: a box (top, left, height, width), a mask, or a key or function of the batch.
         masker: Names the parts of a sample for LIME, SHAP, Anchors and, on texts and rows, Occlusion and
@@ -165,6 +166,7 @@ class Recorder(HookHost):
             threshold=_thresholds(threshold, len(names or ()) if multilabel or task == "segmentation" else 1),
             ignore_index=ignore_index,
             space=PixelSpace.of(normalize, bounds),
+            finds_space=normalize is None,
             masker=masker,
             probes=Probes.of(probes),
             seed=int(seed),
@@ -262,7 +264,10 @@ def recorder_of(trainer: Trainer) -> Recorder | None:
     """Return the Trainer's Recorder."""
     recorders = [observer for observer in observers_of(trainer) if isinstance(observer, Recorder)]
     if len(recorders) > 1:
-        raise ValueError("A Trainer takes one Recorder, which all callbacks share. Merge their settings.")
+        raise ValueError(
+            "A Trainer takes one Recorder, which all callbacks share. Merge their settings. `Defaults` and "
+            "`default_callbacks` hold one, and take its arguments."
+        )
     return recorders[0] if recorders else None
 
 

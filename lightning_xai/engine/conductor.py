@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_xai.engine.datasets import found_space
+from lightning_xai.engine.datasets import changes_batches, found_space
 from lightning_xai.engine.faults import Fault, FaultPolicy, sparing_training
 from lightning_xai.engine.observer import BaseObserver, observers_of
 from lightning_xai.engine.passes import Pass
@@ -197,8 +197,9 @@ class Conductor:
     def _set_space(self, recording: Recording, step: Step) -> None:
         """Take the normalisation from the dataset, on a stage's first batch of images."""
         current, given = recording.current, self._settings.space
-        if step.reading.has_pictures and current.stage not in self._spaces:
-            self._spaces[current.stage] = space = found_space(current.loader, step.reading.inputs, given)
+        if self._settings.finds_space and step.reading.has_pictures and current.stage not in self._spaces:
+            space = found_space(current.loader, step.reading.inputs, given, changes_batches(self._trainer))
+            self._spaces[current.stage] = space
             if space != given:
                 mean, std = (", ".join(f"{value:.4g}" for value in part) for part in (space.mean, space.std))
                 self._policy.tell(f"Using normalize=([{mean}], [{std}]), from the dataset's transform.")

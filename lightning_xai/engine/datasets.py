@@ -1,18 +1,26 @@
 """What a dataset says of itself: the names of its classes, and how it normalises images."""
 
+import copy
+import random
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
+import torch
+from lightning.pytorch import Trainer
 from torch import Tensor, nn
 from torch.utils.data import ConcatDataset, Subset
 
+from lightning_xai.model.compat import tree_leaves
 from lightning_xai.model.pixels import PixelSpace
 from lightning_xai.tasks.targets import model_names
 
 T = TypeVar("T")
 _KEEP_VALUES = ("ToPureTensor", "Identity")
+_TRANSFORMS = ("transform", "transforms")
+_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 
 
 def _agreed(dataset: Any, read: Callable[[Any], T | None]) -> T | None:
@@ -39,27 +47,67 @@ def _classes(dataset: Any) -> list[str] | None:
     return list(map(str, names)) if all(isinstance(name, str) for name in names) else None
 
 
-def found_space(loader: Any, images: Any, space: PixelSpace) -> PixelSpace:
-    """Return `space` with the dataset's own normalisation, if the user gave none and it is certain.
+def changes_batches(trainer: Trainer) -> bool:
+    """Tell whether the module or its data module has a hook between the loader and the step."""
+    owners = trainer.lightning_module, getattr(trainer, "datamodule", None)
+    hooks = "on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"
+    found = (getattr(owner, hook) for owner in owners if owner is not None for hook in hooks)
+    return not all(getattr(one, "__qualname__", "").startswith("DataHooks.") for one in found)
 
-    It is certain if the transform ends in its only `Normalize`, and undoing that brings a batch that lies
-    outside the bounds within them.
+
+def found_space(loader: Any, images: Any, space: PixelSpace, hooked: bool) -> PixelSpace:
+    """Return `space` with the dataset's own normalisation, if that is certain.
+
+    It is certain if the transform ends in its only `Normalize`, the loader hands on what that returns, and
+    undoing it brings the batch within the bounds.
+
+    Args:
+        loader: Where the batch is from.
+        images: The batch's inputs.
+        space: The user's bounds. Other bounds than the default that hold the inputs are meant for them.
+        hooked: Whether a hook may change batches between the loader and the step.
     """
-    own = _agreed(getattr(loader, "dataset", None), _normalisation)
-    if own is None or (space.mean, space.std) != ((0,), (1,)) or not isinstance(images, Tensor):
+    if not isinstance(images, Tensor) or not images.is_floating_point():
+        return space
+    if not space.excess(images) and (hooked or space != PixelSpace()):
+        return space
+    own = _agreed(getattr(loader, "dataset", None), lambda dataset: _normalisation(dataset, loader))
+    if own is None or not {len(own.mean), len(own.std)} <= {1, images.shape[1]}:
         return space
     found = replace(space, mean=own.mean, std=own.std)
-    fits = images.is_floating_point() and {len(own.mean), len(own.std)} <= {1, images.shape[1]}
-    return found if fits and space.excess(images) and not found.excess(images) else space
+    return space if found.excess(images) else found
 
 
-def _normalisation(dataset: Any) -> PixelSpace | None:
-    steps = list(_steps(getattr(dataset, "transform", None) or getattr(dataset, "transforms", None)))
+def _normalisation(dataset: Any, loader: Any) -> PixelSpace | None:
+    name = "transform" if getattr(dataset, "transform", None) else "transforms"
+    steps = list(_steps(getattr(dataset, name, None)))
     # The second is of `weights.transforms()`.
     kinds = [_is(step, "Normalize", "ImageClassification") for step in steps]
-    if kinds != [False] * (len(steps) - 1) + [True]:
+    if kinds != [False] * (len(steps) - 1) + [True] or not _is_applied(dataset, name, loader):
         return None
     return PixelSpace.of((steps[-1].mean, steps[-1].std), None)
+
+
+def _is_applied(dataset: Any, name: str, loader: Any) -> bool:
+    """Load one sample, and tell whether it has the range that the last step of the transform gave it."""
+    if hasattr(dataset, "__del__"):  # the end of a copy would close the original's files
+        return False
+    made: list[Tensor] = []
+    with suppress(Exception):  # such as a stream, which has no first sample to spare
+        # Loading must not move on the dataset's own generators, or leave a file open in it.
+        twin, state = copy.copy(dataset), vars(dataset).items()
+        stateful = {key: one for key, one in state if key in _TRANSFORMS or isinstance(one, _GENERATORS)}
+        vars(twin).update(copy.deepcopy(stateful, {id(dataset): twin}))
+        *_, last = _steps(vars(twin)[name])
+        last.register_forward_hook(lambda _, __, output: made.extend(_ranges(output)))
+        loaded = _ranges(loader.collate_fn([twin[0]] * 2))
+        return any(torch.allclose(one, other, rtol=0.01) for one in made for other in loaded)
+    return False
+
+
+def _ranges(data: Any) -> list[Tensor]:
+    images = (one for one in tree_leaves(data) if isinstance(one, Tensor) and one.ndim > 2)
+    return [torch.stack(torch.aminmax(one.float())) for one in images if one.is_floating_point()]
 
 
 def _is(step: Any, *names: str) -> bool:

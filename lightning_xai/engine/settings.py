@@ -23,6 +23,7 @@ class Settings:
         label_stages: The column of each label of a multilabel model that has a stage of its own.
         metadata_groups: The column of `metadata` that holds the groups, if one does.
         space: How inputs relate to pixels.
+        finds_space: Whether the user has left the normalisation to be read from the dataset.
     """
 
     reader: BatchReader
@@ -36,6 +37,7 @@ class Settings:
     threshold: tuple[float, ...] | None
     ignore_index: int | None
     space: PixelSpace
+    finds_space: bool
     masker: Masker | None
     probes: Probes
     seed: int
