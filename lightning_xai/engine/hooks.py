@@ -46,7 +46,11 @@ class HookHost(BaseObserver):
         observers = [one for one in observers_of(trainer) if not (trainer.predicting and one.needs_labels)]
         names = [observer.name for observer in observers]
         for name in {name for name in names if names.count(name) > 1}:
-            raise ValueError(f"Two callbacks are named {name!r}, and would log over each other. Set `name=`.")
+            default = any(one.optional and one.name == name for one in observers)
+            raise ValueError(
+                f"Two callbacks are named {name!r}, and would log over each other. Set `name=`"
+                f"{' on yours: the other is among the default callbacks' * default}."
+            )
         for observer in observers:
             observer.check(trainer)
             if self.settings.task is not None and not observer.optional:

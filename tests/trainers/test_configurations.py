@@ -112,3 +112,21 @@ def test_functions_take_them_too(argument):
     np.testing.assert_allclose(
         call(net, inputs, OmegaConf.create(value)), call(net, inputs, value), atol=1e-5
     )
+
+
+def test_the_variable_takes_hydras_form(monkeypatch):
+    Path("xai.yaml").write_text(
+        "callbacks:\n- {_target_: lightning_xai.Defaults, probes: 3}\n"
+        "- {_target_: lightning_xai.Interventions, conditions: {same: {_target_: lightning_xai.Brightness, "
+        "factor: 1.0}}}"
+    )
+    monkeypatch.setenv("LIGHTNING_XAI_CONFIG", "xai.yaml")
+    last = [one for one in passes(fit()) if one.stage == "val"][-1]
+    assert last.scalars["interventions/val/same/flip_rate"] == 0
+    assert len(last.arrays()["saliency/val/ids"]) == 3
+
+
+def test_a_clash_with_the_defaults_names_them():
+    for own in (xai.SliceMetrics(), xai.Recorder()):
+        with pytest.raises(ValueError, match=r"default.callbacks"):
+            fit(xai.Defaults(), own)
