@@ -21,7 +21,7 @@ METHODS = (
     ("slice metrics", "Slice metrics", "Fairlearn"),
     ("slice search", "Slice search", "sliceline"),
     ("mean IoU by slice, with intervals", "Intervals of mean IoU", "torchmetrics"),
-    ("the same, where the peer gives none", "Mean IoU", "torchmetrics"),
+    ("the same, against a peer that skips the intervals", "Mean IoU", "torchmetrics"),
     ("saliency", "Saliency", "Captum"),
     ("Grad-CAM", "Grad-CAM", "Captum"),
     ("Grad-CAM of several classes or objects", "HiResCAM", "pytorch-grad-cam"),

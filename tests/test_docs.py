@@ -115,7 +115,7 @@ def test_the_tutorial_finds_the_cause_fixes_it_and_gates_it(capsys):
     page = (ROOT / "docs/tutorial.md").read_text()
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.S)), scope := {})
     assert "window at 0, 0" in capsys.readouterr().out
-    assert scope["before"]["interventions/val/no_tab/accuracy"] < 0.4
-    assert scope["before"]["interventions/val/only_tab/accuracy"] > 0.3
+    assert scope["before"]["interventions/val/no_sticker/accuracy"] < 0.4
+    assert scope["before"]["interventions/val/only_sticker/accuracy"] > 0.3
     commands = re.findall(r"^lightning-xai (.*)  # exits with", page, re.M)
     assert [main(arguments.split()) for arguments in commands] == [1, 0, 0]
