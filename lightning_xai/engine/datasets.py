@@ -95,8 +95,12 @@ def _is_applied(dataset: Any, name: str, loader: Any) -> bool:
     made: list[Tensor] = []
     with suppress(Exception):  # such as a stream, which has no first sample to spare
         # Loading must not move on the dataset's own generators, or leave a file open in it.
-        twin, state = copy.copy(dataset), vars(dataset).items()
-        stateful = {key: one for key, one in state if key in _TRANSFORMS or isinstance(one, _GENERATORS)}
+        twin, transform = copy.copy(dataset), getattr(dataset, name)
+        stateful = {name: transform} | {
+            key: one
+            for key, one in vars(dataset).items()
+            if key in _TRANSFORMS or one is transform or isinstance(one, _GENERATORS)
+        }
         vars(twin).update(copy.deepcopy(stateful, {id(dataset): twin}))
         *_, last = _steps(vars(twin)[name])
         last.register_forward_hook(lambda _, __, output: made.extend(_ranges(output)))

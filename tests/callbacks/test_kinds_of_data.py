@@ -160,6 +160,13 @@ def test_a_transform_that_is_not_applied_is_not_believed():
         pixels_seen(Photos(TRANSFORMS["plain"], applied=HALVES))
 
 
+def test_a_transform_may_be_a_property():
+    class Guarded(Photos):
+        transform = property(lambda self: self.own, lambda self, value: setattr(self, "own", value))
+
+    assert pixels_seen(data := Guarded(HALVES)) == pytest.approx(data.pixels, abs=0.01)
+
+
 def test_a_dataset_that_closes_its_files_is_not_copied():
     class Closing(Photos):
         def __del__(self):
