@@ -69,7 +69,7 @@ def found_space(loader: Any, images: Any, space: PixelSpace, hooked: bool) -> Pi
     """
     if not isinstance(images, Tensor) or not images.is_floating_point():
         return space
-    if not space.excess(images) and (hooked or space != PixelSpace()):
+    if (hooked or space != PixelSpace()) and not space.excess(images):
         return space
     own = _agreed(getattr(loader, "dataset", None), lambda dataset: _normalisation(dataset, loader))
     if own is None or not {len(own.mean), len(own.std)} <= {1, images.shape[1]}:
