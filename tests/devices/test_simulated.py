@@ -16,7 +16,7 @@ SUITES = (
     f"{TESTS}/tasks/test_contract_of_tasks.py::test_training_is_bit_identical_and_each_name_was_promised",
 )
 # The simulated MPS refuses all that the simulated CUDA does, and float64 too, so CUDA gets fewer tests.
-# Between them, every callback runs on both, and `tests/run --device=...` runs the rest.
+# Every callback runs on both. For the whole contract, use `tests/run --device=simulated-mps`.
 CHOSEN = {
     "simulated-mps": "test_on_a_device or of_tasks or leaves or options1 or (agree and 3-)",
     "simulated-cuda": "test_on_a_device or leaves or options3 or (agree and 1-)",
