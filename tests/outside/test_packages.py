@@ -38,6 +38,7 @@ def test_torchgeo(task, loss, classes):
     logged, stored = fit(L, module, data, data)
     assert stored.scalars["recorder/val/accuracy"] == pytest.approx(float(logged["val_OverallAccuracy"]))
     assert {"saliency", "shortcuts"} <= set(stored.callbacks)
+    assert stored.scalars["recorder/val/verified"] == 1
 
 
 def test_lightlys_linear_probe():
@@ -45,6 +46,7 @@ def test_lightlys_linear_probe():
     logged, stored = fit(pl, module, loader(seed=1), loader())
     assert stored.scalars["recorder/val/accuracy"] == pytest.approx(float(logged["val_top1"]))
     assert stored.scalars["saliency/val/empty_rate"] == 0
+    assert stored.scalars["recorder/val/verified"] == 1
 
 
 @pytest.mark.parametrize("normalize", [False, True])
@@ -55,6 +57,7 @@ def test_lightlys_nearest_neighbours(normalize):
     (stored,) = xai.load_run(".").passes
     assert stored.scalars["recorder/val_1/accuracy"] == pytest.approx(logged["val_knn_top1/dataloader_idx_1"])
     assert "shortcuts" in stored.callbacks
+    assert stored.scalars["recorder/val_1/verified"] == 1
 
 
 @pytest.mark.parametrize(
@@ -87,6 +90,7 @@ def test_pytorch_tabular(kind):
         float(model.trainer.callback_metrics["valid_accuracy"])
     )
     assert "leaves out 'categorical'" in stored.findings["lime/val/other_inputs"]
+    assert stored.scalars["recorder/val/verified"] == 1
 
 
 class Graphs(L.LightningModule):
@@ -122,6 +126,7 @@ def test_pygs_graphs():
     logged, stored = fit(L, module, LightningDataset(graphs, graphs, batch_size=16))
     assert stored.scalars["recorder/val/accuracy"] == pytest.approx(float(logged["val_acc"]))
     assert stored.ledger()["id"].to_pylist() == list(range(50))
+    assert stored.scalars["recorder/val/verified"] == 1
 
 
 def test_pygs_nodes():
@@ -131,3 +136,4 @@ def test_pygs_nodes():
     logged, stored = fit(L, module, LightningNodeData(data, loader="full"))
     assert stored.scalars["recorder/val/accuracy"] == pytest.approx(float(logged["val_acc"]))
     assert stored.ledger()["id"].to_pylist() == list(range(50, 90))
+    assert stored.scalars["recorder/val/verified"] == 1

@@ -47,6 +47,7 @@ def test_torchgeo_regression(dense):
     assert [ours["recorder/val/mae"], ours["recorder/val/rmse"]] == pytest.approx(
         [logged["val_MAE"], logged["val_RMSE"]], rel=1e-4
     )
+    assert ours["recorder/val/verified"] == 1
 
 
 @pytest.mark.parametrize(
@@ -78,6 +79,7 @@ def test_torchgeo_segmentation(task, loss, ignored):
     )
     assert ours["recorder/val/pixel_accuracy"] == pytest.approx(own, abs=1e-5)
     assert ours["fgsm/val/miou"] < ours["recorder/val/miou"]
+    assert ours["recorder/val/verified"] == 1
 
 
 def test_torchgeo_detection():
@@ -95,6 +97,7 @@ def test_torchgeo_detection():
     logged, ours = fit(module.train(), DataLoader([batch], None), xai.GradCAM(), xai.FGSM(0.03))
     assert ours["recorder/val/map_50"] == pytest.approx(logged["val_map_50"], abs=0.011)
     assert ours["fgsm/val/map_50"] < logged["val_map_50"]
+    assert ours["recorder/val/verified"] == 1
 
 
 class Pets(L.LightningModule):
@@ -150,6 +153,7 @@ def test_segmentation_models(mode):
     assert ours[f"recorder/val/{'class=1/iou' if mode == 'binary' else 'miou'}"] == pytest.approx(
         logged["iou"], abs=1e-5
     )
+    assert ours["recorder/val/verified"] == 1
 
 
 class Spleen(L.LightningModule):
@@ -206,6 +210,7 @@ def test_monais_sliding_windows():
     )
     assert float((2 * both / (predicted + true)).mean()) == pytest.approx(logged["dice"], abs=1e-5)
     assert ours["saliency/val/empty_rate"] == 0 and ours["fgsm/val/miou_drop"] > 0
+    assert ours["recorder/val/verified"] == 1
 
 
 class Detr(L.LightningModule):
@@ -287,3 +292,4 @@ def test_detr(cut):
         and expected["map_50"] > 0.5
     )
     assert ours["grad_cam/val/empty_rate"] == 0
+    assert ours["recorder/val/verified"] != 0  # it logs only its loss
