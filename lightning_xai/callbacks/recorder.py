@@ -67,6 +67,8 @@ class Recorder(HookHost):
             label. By default the step's, or else 0.5. For a detector, the score from which a box counts in
             F1.
         ignore_index: A label to leave out, beside -100. By default that of the step's loss or metric.
+        verify: Whether to compare our metrics with the module's own after each pass, or the name of the one
+            scalar of the module to compare with. A contradiction fails every gate on our predictions.
         class_names: The name of each class. Labels may then be these names. By default those of the model's
             `config.id2label`, or of the dataset's `classes`.
         multilabel: True if each output is a yes or no of its own, or the `class_names` to follow of such a
@@ -106,6 +108,7 @@ class Recorder(HookHost):
         outputs: Outputs | None = None,
         threshold: float | Sequence[float] | None = None,
         ignore_index: int | None = None,
+        verify: bool | str = True,
         class_names: Sequence[str] | None = None,
         multilabel: bool | Sequence[str] = False,
         normalize: tuple[Any, Any] | None = None,
@@ -129,6 +132,8 @@ class Recorder(HookHost):
         check_count("keep", 1 if keep is None else keep)
         check_count("abs(ignore_index)", abs(ignore_index or 0), 0)
         check_count("previews", previews, 0)
+        if not isinstance(verify, bool | str) or verify == "":
+            raise TypeError(f"`verify` must be True, False or the name of a logged scalar, got {verify!r}.")
         key = metadata_id or (ids if isinstance(ids, str) else "id")
         table = (
             None
@@ -165,6 +170,7 @@ class Recorder(HookHost):
             outputs=outputs,
             threshold=_thresholds(threshold, len(names or ()) if multilabel or task == "segmentation" else 1),
             ignore_index=ignore_index,
+            verify=verify,
             space=PixelSpace.of(normalize, bounds),
             finds_space=normalize is None,
             masker=masker,
@@ -182,6 +188,7 @@ class Recorder(HookHost):
         return [
             "count",
             "confidence",
+            "verified",
             *dict.fromkeys(name for kind in possible_tasks(trainer) for name in kind.scalar_names()),
         ]
 

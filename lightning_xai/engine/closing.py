@@ -54,7 +54,7 @@ def run_closing_pass(
         finally:
             conductor.close()
         conductor.finish(module)
-    conductor.publisher.publish()
+    conductor.publish()
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from lightning_utilities.core.imports import RequirementCache
 from torch import nn
 
 from lightning_xai.model.isolation import Overrides
+from lightning_xai.step.verification.claims import LoggedScalar
 
 # Before 2.6, a Trainer of `pytorch_lightning` refuses a callback that does not extend that package's class.
 if TYPE_CHECKING or not RequirementCache("pytorch-lightning>=2.4,<2.6"):
@@ -73,6 +74,25 @@ def validation_batches(trainer: Trainer) -> Iterator[tuple[Any, int, tuple[Any, 
 def logged_step(trainer: Trainer) -> int:
     """Return the step at which Lightning logs this pass's scalars, which is not `global_step`."""
     return int(trainer.callback_metrics.get("step", trainer.fit_loop.epoch_loop._batches_that_stepped))
+
+
+def logged_scalars(trainer: Trainer) -> list[LoggedScalar]:
+    """Return what has been logged in the validation or the test that is ending, and in nothing before it."""
+    results, values, found = trainer._results, trainer.callback_metrics, []
+    for result in results.values() if results is not None else ():
+        meta, name = result.meta, results._forked_name(result, on_step=False)[0]  # type: ignore[union-attr]
+        if not result.has_reset and meta.on_epoch and name in values and values[name].numel() == 1:
+            in_step = meta.fx.partition(".")[0].endswith(("_step", "_batch_end"))
+            loader = (meta.dataloader_idx or 0) if in_step and meta.add_dataloader_idx else None
+            metric = None if result.is_tensor else result.value
+            is_mean = meta.is_mean_reduction or not in_step or metric is not None
+            found.append(LoggedScalar(meta.name, float(values[name]), loader, is_mean, metric))
+    return found
+
+
+def returned_scalars(trainer: Trainer) -> list[dict[str, Any]]:
+    """Return the dicts, one per loader, that the running `validate` or `test` will return."""
+    return getattr(trainer._active_loop, "_logged_outputs", [])
 
 
 def is_spawned(trainer: Trainer) -> bool:

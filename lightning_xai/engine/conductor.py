@@ -10,6 +10,7 @@ from typing import Any
 import pyarrow as pa
 from lightning.pytorch import LightningModule, Trainer
 
+from lightning_xai.engine.compat import returned_scalars
 from lightning_xai.engine.datasets import changes_batches, found_space
 from lightning_xai.engine.faults import Fault, FaultPolicy, sparing_training
 from lightning_xai.engine.observer import BaseObserver, observers_of
@@ -26,11 +27,13 @@ from lightning_xai.engine.stamp import Stamp, new_name
 from lightning_xai.engine.step import Step
 from lightning_xai.engine.steps import StepReader
 from lightning_xai.engine.subsets import spread
+from lightning_xai.engine.verification import PassVerifier
 from lightning_xai.model.isolation import private_randomness
 from lightning_xai.model.pixels import PixelSpace
 from lightning_xai.records.ledger import measured_by, with_columns, without_labels
 from lightning_xai.records.previews import PREVIEWS
 from lightning_xai.records.report import Report
+from lightning_xai.records.verification import Verification
 from lightning_xai.render.writers import Pages
 from lightning_xai.tasks.base import TaskModel
 from lightning_xai.tasks.classification.hints import NothingJudged
@@ -60,6 +63,9 @@ class Conductor:
         self.publisher = Publisher(trainer, self._observers, stamp, settings.keep)
         self._previews: dict[str, Previews] = defaultdict(partial(Previews, settings.previews))
         self._steps = StepReader(trainer, self._settings)
+        self._verifier = PassVerifier(trainer, settings.verify)
+        self._unverified: tuple[int, bool] | None = None  # the pass's epoch, and whether it is a closing one
+        self._returned: list[dict[str, Any]] = []
         self._recordings: list[Recording] = []
         self._faults: dict[str, Fault] = {}  # of the last pass, by `<callback>/<stage>`
         self._loaders: dict[str, tuple[Any, str]] = {}  # each stage's last loader, and our name for it
@@ -127,6 +133,9 @@ class Conductor:
             )
             for stage in (find_stages(kind, loaders, self._settings.label_stages) if self.due else ())
         ]
+        if self._recordings and not rehearsal and not trainer.predicting:
+            self._unverified = epoch, closing is not None
+            self._verifier.start()
         with private_randomness():
             for recording in self._recordings:
                 for observer in self.due:
@@ -153,6 +162,7 @@ class Conductor:
 
     def before_step(self, batch: Any, loader: int) -> None:
         """Copy the batch, which the step may change, and start to follow the step."""
+        self._verifier.enter_step(loader)
         if recordings := self._of_loader(loader):
             with self._guard_recorder(recordings), private_randomness():
                 for recording in recordings:
@@ -164,6 +174,7 @@ class Conductor:
         """Record the batch, and let each observer measure it."""
         self._steps.stop()
         self._listening.close()
+        self._verifier.enter_step(None)
         if not (recordings := self._of_loader(loader)):
             return
         with private_randomness(), ExitStack() as cleanup:
@@ -239,6 +250,20 @@ class Conductor:
         if not self._trainer.sanity_checking:
             self._policy.prove(self.due)
             self.publisher.log(module, self.report.scalars)
+            self._returned = returned_scalars(self._trainer)
+
+    def publish(self) -> None:
+        """Verify the pass, now that the module's own hooks have run, and complete its stored results."""
+        self._verifier.stop()
+        unverified, self._unverified, found = self._unverified, None, dict[str, Verification]()
+        if unverified is not None:
+            with sparing_training(self._trainer, "Our metrics could not be verified"), private_randomness():
+                found = on_first_rank(self._trainer, partial(self._verifier.verify, *unverified))
+        for stage, verification in found.items():
+            scalar = {f"{self._recorder.name}/{stage}/verified": verification.scalar}
+            self.report.scalars.update(scalar)
+            self.publisher.log_late(scalar, self._returned)
+        self.report.findings.update(self.publisher.publish(self._recorder.name, found))
 
     def _with_predictions(self, recordings: list[Recording]) -> list[Recording]:
         """Gather each recording, and return those that have predictions."""
@@ -290,6 +315,11 @@ class Conductor:
         rows = with_columns(current.ledger, stored_only)
         report.ledgers[current.stage] = rows if current.labelled else without_labels(rows)
         if self._working(recording) and not current.rehearsal:
+            if current.labelled:
+                stage = recording.stage
+                self._verifier.add(
+                    stage.index, stage.name, current.ledger, recording.batches, current.class_names
+                )
             with status.timed(self._recorder):
                 faults = {
                     name: why
@@ -316,6 +346,7 @@ class Conductor:
         """Stop following the step, at the end of the Trainer's call or after an exception."""
         self._steps.stop()
         self._listening.close()
+        self._verifier.stop()
         self.publisher.close()
 
     def _of_loader(self, loader: int) -> list[Recording]:

@@ -123,7 +123,7 @@ class HookHost(BaseObserver):
         self._running.finish(pl_module)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._running.publisher.publish()
+        self._running.publish()
 
     def on_predict_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # A prediction has no Journal, and joins the run that has seen its weights.

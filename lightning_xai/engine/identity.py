@@ -53,6 +53,10 @@ class Order:
         """Whether ids are dataset indices."""
         return self._counted or self._indices is not None
 
+    def originals(self, positions: np.ndarray) -> np.ndarray:
+        """Return positions in the pass, with those of a sampler's padding replaced by what they repeat."""
+        return positions if self._apart or math.isinf(self._size) else positions % int(self._size)
+
     def expected(self, batches: float, first: int) -> int:
         """Return how many samples all ranks will record in at most so many batches each, or 0 if unknown.
 

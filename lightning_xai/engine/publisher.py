@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import pyarrow as pa
+import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 
@@ -21,6 +22,7 @@ from lightning_xai.engine.stamp import Stamp, new_name
 from lightning_xai.records.merging import absorb
 from lightning_xai.records.report import ALARM, Report, Thumbnail
 from lightning_xai.records.run import StoredPass, commit_pass, new_pass, write_pass
+from lightning_xai.records.verification import Verification
 from lightning_xai.render.writers import Pages
 
 
@@ -30,6 +32,14 @@ def show(loggers: Sequence[Any], pages: Pages, folder: str, step: int) -> bool:
     if not any(taken):
         pages.to_files(folder)
     return not any(taken)
+
+
+def _add_overview(pages: Pages, stored: StoredPass) -> None:
+    """Add the page of a pass's findings, with the alarms first."""
+    sentences = stored.findings | {name: f"{name} did not run: {why}" for name, why in stored.faults.items()}
+    ordered = sorted(sentences.items(), key=lambda item: ALARM not in item[0])
+    lines = [Thumbnail(None, [line], "wrong" if ALARM in name else "plain") for name, line in ordered]
+    pages.add_overview(f"{stored.stage}/findings", f"Findings, epoch {stored.epoch}", lines)
 
 
 @dataclass(frozen=True)
@@ -96,10 +106,6 @@ class Publisher:
     ) -> None:
         """Write the data of a pass. Runs on rank 0."""
         with self._storing(current.stage, current.epoch):
-            sentences = report.findings | {name: f"{name} did not run: {why}" for name, why in faults.items()}
-            ordered = sorted(sentences.items(), key=lambda item: ALARM not in item[0])
-            lines = [Thumbnail(None, [line], "wrong" if ALARM in name else "plain") for name, line in ordered]
-            pages.add_overview(f"{current.stage}/findings", f"Findings, epoch {current.epoch}", lines)
             stored = StoredPass(
                 location=new_pass(self._stamp.folder),
                 stage=current.stage,
@@ -133,8 +139,27 @@ class Publisher:
             known = {name for one in self._earlier.values() for name in one.scalars}
             self._unlogged = {name: value for name, value in scalars.items() if name not in known}
 
-    def publish(self) -> None:
-        """Complete the written passes, now that the user's own scalars are current, and show them."""
+    def log_late(self, scalars: Mapping[str, float], returned: Sequence[dict[str, Any]]) -> None:
+        """Log scalars after `self.log` has closed. `returned` are the dicts that `validate` will return."""
+        if self._closing is None:
+            values = {name: torch.tensor(value) for name, value in scalars.items()}
+            for logged in (self._trainer.callback_metrics, *returned):
+                logged.update(values)
+        if self._closing is None or not (self._closing.aside or self._earlier):
+            self._unlogged |= scalars
+
+    def publish(
+        self, recorder: str = "", verified: Mapping[str, Verification] | None = None
+    ) -> dict[str, str]:
+        """Complete the written passes, now that the user's own scalars are current, and show them.
+
+        Args:
+            recorder: The Recorder's name.
+            verified: How each stage compares with the module's own metrics.
+
+        Returns:
+            The findings that say so.
+        """
         trainer, step = self._trainer, logged_step(self._trainer)
         self._wait()
         written, unlogged, self._written, self._unlogged = self._written, self._unlogged, [], {}
@@ -142,13 +167,22 @@ class Publisher:
             with sparing_training(trainer, f"{type(logger).__name__} has not taken our scalars"):
                 send_scalars(logger, unlogged, step)
         users = users_scalars(trainer) if self._closing is None and not trainer.predicting else {}
+        findings: dict[str, str] = {}
         for stored, pages in written:
             with self._storing(stored.stage, stored.epoch):
                 scalars = {name: float(value) for name, value in users.items()} | stored.scalars
                 stored = replace(stored, step=step, scalars=scalars)
+                if verification := (verified or {}).get(stored.stage):
+                    prefix = f"{recorder}/{stored.stage}"
+                    kind = f"{ALARM}metric_mismatch" if verification.is_contradicted else "verification"
+                    findings |= (own := {f"{prefix}/{kind}": verification.explanation(stored.task)})
+                    scalars[f"{prefix}/verified"] = verification.scalar
+                    stored = replace(stored, findings=stored.findings | own, verification=verification)
+                _add_overview(pages, stored)
                 self.stored.append(self._commit(stored))
             if stored.stage not in self.lost and not stored.aside:
                 self._pass_on(stored, pages)
+        return findings
 
     def _commit(self, stored: StoredPass) -> StoredPass:
         earlier = self._earlier.get(stored.stage)

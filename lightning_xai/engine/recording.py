@@ -24,6 +24,7 @@ from lightning_xai.model.fingerprints import sample_fingerprints
 from lightning_xai.records.columns import id_keys, positions_in, repeated, scramble
 from lightning_xai.records.ledger import NAMED, SAMPLES, TASK_COLUMNS, LedgerBuilder, column, stack
 from lightning_xai.records.results.tasks import with_task
+from lightning_xai.step.verification.variants import BatchRows
 from lightning_xai.tasks.base import TaskModel
 
 _POSITION, _DRAW = "/position", "/draw"
@@ -44,6 +45,7 @@ class _Share:
     other_inputs: tuple[str, ...]
     judged: bool
     labelled: bool
+    batches: list[BatchRows]
 
 
 class Recording:
@@ -54,6 +56,7 @@ class Recording:
         stage: What it is about.
         status: How each callback has fared in it.
         judged: Whether a step has done more with its scores than to compute them.
+        batches: The samples of each batch. Once the pass is closed, rank 0 has those of all ranks.
         refusal: Why its steps show no predictions, if they do not.
     """
 
@@ -63,6 +66,7 @@ class Recording:
         self.status = PassStatus()
         self.judged = False
         self.refusal: ValueError | None = None
+        self.batches: list[BatchRows] = []
         self._batches = 0
         self._order = Order(stage.loader, current.trainer.global_rank, current.trainer.world_size)
         self._rows = LedgerBuilder()
@@ -86,6 +90,8 @@ class Recording:
         )
         self.judged |= step.judged
         positions, real = self._order.advance(step.rows, step.size)
+        seen = self._order.originals(positions)
+        self.batches.append(BatchRows(self.current.trainer.global_rank, seen, step.size, step.label_ranks))
         rows, inputs = np.flatnonzero(real & step.labelled), step.reading.inputs
         if not len(rows):
             return []
@@ -201,6 +207,7 @@ class Recording:
             current.other_inputs,
             self.judged,
             current.labelled,
+            self.batches,
         )
 
     def close(self, recorder: str) -> bool:
@@ -241,6 +248,7 @@ class Recording:
             shares[0],
             rows=self._join(shares),
             measured={},
+            batches=[],
             reservoirs=reservoirs,
             class_names=names,
             judged=judged,
@@ -258,7 +266,9 @@ class Recording:
             tables.append(own)
         tables[1:] = sorted(tables[1:], key=lambda table: table.column_names)
         ledger = pa.table({name: table[name] for table in tables for name in table.column_names})
-        ledger = (ledger.sort_by(_POSITION) if len(shares) > 1 else ledger).drop_columns(_POSITION)
+        ledger = ledger.sort_by(_POSITION) if len(shares) > 1 else ledger
+        self.batches = _in_ledger([batch for share in shares for batch in share.batches], ledger)
+        ledger = ledger.drop_columns(_POSITION)
         ids, given = column(ledger, "id"), self.current.settings.reader.ids is not None
         if (given or not self._order.fixed) and (twice := repeated(ids)):
             if given:
@@ -276,6 +286,22 @@ class Recording:
             {SAMPLES: self._loader_name, NAMED: "yes" * (given and not counted)}
         )
         return with_task(ledger, shares[0].task, self.current.settings.tolerance)
+
+
+def _in_ledger(batches: list[BatchRows], ledger: pa.Table) -> list[BatchRows]:
+    """Return batches with the ledger's rows in place of positions, without the samples that it lacks."""
+    rows = positions_in(
+        pa.array(np.concatenate([batch.rows for batch in batches])), column(ledger, _POSITION)
+    )
+    ends = np.cumsum([len(batch.rows) for batch in batches])[:-1]
+    return [
+        replace(
+            batch,
+            rows=own[own >= 0],
+            label_ranks=None if batch.label_ranks is None else batch.label_ranks[own >= 0],
+        )
+        for batch, own in zip(batches, np.split(rows, ends), strict=True)
+    ]
 
 
 def _with_samples(winners: dict[str, Reservoir], current: Pass) -> dict[str, Reservoir]:

@@ -36,6 +36,7 @@ class Settings:
     outputs: Outputs | None
     threshold: tuple[float, ...] | None
     ignore_index: int | None
+    verify: bool | str
     space: PixelSpace
     finds_space: bool
     masker: Masker | None

@@ -53,6 +53,14 @@ class Step:
         return np.ones(len(self.rows), bool) if self.results.unlabelled is None else ~self.results.unlabelled
 
     @property
+    def label_ranks(self) -> np.ndarray | None:
+        """How many classes score above each sample's label, for a classifier with more than two."""
+        if self.task.graded or self.logits.shape[1] <= 2 or not self.has_labels:
+            return None
+        logits, labels = self.logits.numpy(), self.reading.labels.numpy().clip(0, self.logits.shape[1] - 1)
+        return np.count_nonzero(logits > np.take_along_axis(logits, labels[:, None], 1), axis=1)
+
+    @property
     def has_many_labels(self) -> bool:
         """Whether it is a multilabel classifier's."""
         return isinstance(self.task, Classification) and self.task.rule.multilabel

@@ -187,3 +187,26 @@ def tapping(loader: Any, tap: Callable[[Any], Any]) -> Iterator[None]:
 def sampler_of(iterator: Any) -> Any:
     """Return the batch sampler from which a DataLoader's iterator takes its indices."""
     return getattr(iterator, "_index_sampler", None)
+
+
+def without_torch_function() -> AbstractContextManager[Any]:
+    """Return a context whose torch calls no mode and no tensor subclass sees."""
+    return torch._C.DisableTorchFunction()  # type: ignore[no-any-return]
+
+
+def has_additive_state(metric: Any) -> bool:
+    """Tell whether a torchmetrics object has states, and each is a list or a sum over its updates."""
+    return bool(metric._defaults) and all(
+        isinstance(default, list) or getattr(metric._reductions[name], "__name__", "") == "dim_zero_sum"
+        for name, default in metric._defaults.items()
+    )
+
+
+def is_repeated_update(metric: Any) -> bool:
+    """Tell whether a torchmetrics object's `forward` is updating it a second time, for the batch's value."""
+    return bool(metric._enable_grad and (metric.full_state_update is not False or metric.dist_sync_on_step))
+
+
+def stop_syncing(metric: Any) -> None:
+    """Make a torchmetrics object compute its result from this process's state alone."""
+    metric.sync_on_compute = metric._to_sync = False

@@ -122,29 +122,31 @@ class Overrides:
     """Stand-ins for methods of modules. They shadow a method on the one object, and leave its class alone."""
 
     def __init__(self, methods: Mapping[nn.Module, Mapping[str, Callable[..., Any]]]) -> None:
-        self._methods = methods
-        self._displaced: dict[nn.Module, dict[str, Any]] = {}
+        # By `id`, because the hash of a torchmetrics object changes with its state.
+        self._modules = list(methods)
+        self._methods = {id(module): own for module, own in methods.items()}
+        self._displaced: dict[int, dict[str, Any]] = {}
 
     def install(self, modules: Iterable[nn.Module]) -> None:
         """Put the stand-ins of these modules in place."""
         for module in modules:
-            own, methods = vars(module), self._methods[module]
-            self._displaced[module] = {name: own[name] for name in methods if name in own}
+            own, methods = vars(module), self._methods[id(module)]
+            self._displaced[id(module)] = {name: own[name] for name in methods if name in own}
             own.update(methods)
 
     def remove(self, modules: Iterable[nn.Module]) -> None:
         """Give these modules their own methods back."""
         for module in modules:
-            if (displaced := self._displaced.pop(module, None)) is not None:
-                for name in self._methods[module]:
+            if (displaced := self._displaced.pop(id(module), None)) is not None:
+                for name in self._methods[id(module)]:
                     vars(module).pop(name, None)
                 vars(module).update(displaced)
 
     def __enter__(self) -> None:
-        self.install(self._methods)
+        self.install(self._modules)
 
     def __exit__(self, *error: object) -> None:
-        self.remove(self._methods)
+        self.remove(self._modules)
 
 
 _MODULES_OWN = frozenset(vars(nn.Module()))

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from fsspec import AbstractFileSystem
 from fsspec.core import url_to_fs
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 class DamagedFile(ValueError):

@@ -37,6 +37,8 @@ def summarise(passes: list[StoredPass], missing: dict[str, str]) -> Summary:
                 and stored.callbacks[name] == "Recorder"
             ) or key == f"{name}/{TRAINING}/summary":
                 headline = sentence
+                if stored.verification and not stored.verification.is_contradicted:
+                    headline += f" It is {stored.verification.clause}."
     return Summary(
         headline,
         alarms,

@@ -16,6 +16,7 @@ from lightning_xai.records.results.tasks import METRICS
 from lightning_xai.records.run import Run, StoredPass
 from lightning_xai.records.significance import significant_changes
 from lightning_xai.records.verdicts import Verdict
+from lightning_xai.records.verification import Verification
 
 _LISTED = 3
 _LATER = "An unknown name ends training; if it comes later, set `after_epoch` or stage='test'."
@@ -189,6 +190,10 @@ def _judge(criterion: Criterion, facts: Facts, baselines: Sequence[Facts], blank
         return replace(
             blank, reason=f"{metric} has no value to meet {limits}: {why}", unknown=not own.missing
         )
+    if contradiction := _contradiction(own.found):
+        name, value = next((name, found.values[0]) for name, found in own.found.items())
+        reason = f"{name} is {value:.6g}, but cannot be trusted to meet {limits}. {contradiction}"
+        return replace(blank, reason=reason, value=value)
     before = [baseline_values(criterion, baseline) for baseline in baselines]
     for name in (name for other in before for name in set(other) ^ set(own.found)):
         raise ValueError(f"only one of this run and its baseline has {name}.")
@@ -209,16 +214,31 @@ def _judge(criterion: Criterion, facts: Facts, baselines: Sequence[Facts], blank
     reason = "; ".join(reasons) or f"{name} is {found.values[0]:.6g}, within {limits}" + _scope(
         criterion, len(own.found)
     )
+    verified = f"; {own_check.clause}" if (own_check := _verification(name, found)) else ""
     return replace(
         blank,
         passed=not reasons,
-        reason=f"{reason} ({_weights(criterion, observation)}).",
+        reason=f"{reason} ({_weights(criterion, observation)}{verified}).",
         value=next((one for one in found.values if limits.relative or judge(one, limits)), found.values[0]),
         baseline=float(np.mean([np.mean(other[name].values) for other in before])) if before else None,
         epoch=observation.epoch,
         step=observation.step,
         weights=observation.weights,
     )
+
+
+def _verification(name: str, found: Found) -> Verification | None:
+    """Return how a scalar's predictions compare with the module's metrics, if it depends on any."""
+    independent = name.split("/")[2:] in (["seconds"], ["count"], ["verified"])
+    return None if found.stored is None or independent else found.stored.verification
+
+
+def _contradiction(found: dict[str, Found]) -> str:
+    """Return why the module's own metrics contradict any of some scalars, or an empty text."""
+    for name, own in found.items():
+        if own.stored and (verification := _verification(name, own)) and verification.is_contradicted:
+            return verification.explanation(own.stored.task)
+    return ""
 
 
 def _subset(name: str, found: Found) -> tuple[float, int] | None:
@@ -249,6 +269,8 @@ def baseline_values(criterion: Criterion, baseline: Facts) -> dict[str, Found]:
         raise ValueError(
             f"The run in {baseline.folder} has no scalar {criterion.metric!r} to compare with: {why}"
         )
+    if contradiction := _contradiction(own.found):
+        raise ValueError(f"The run in {baseline.folder} cannot serve as a baseline. {contradiction}")
     return own.found
 
 

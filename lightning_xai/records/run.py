@@ -6,7 +6,7 @@ import math
 import os
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -35,6 +35,7 @@ from lightning_xai.records.files import (
 from lightning_xai.records.names import file_name, suggest
 from lightning_xai.records.previews import previews_file, read_previews
 from lightning_xai.records.report import Report, Table
+from lightning_xai.records.verification import Verification
 
 TRAINING = "train"  # the stage of the pass about the training set
 _MANIFEST = "pass.json"
@@ -80,6 +81,7 @@ def commit_pass(stored: "StoredPass") -> None:
     """Make a written pass visible, in one atomic step."""
     manifest = {name: value for name, value in vars(stored).items() if name != "location"}
     manifest["scalars"] = {name: json_number(value) for name, value in stored.scalars.items()}
+    manifest["verification"] = stored.verification and asdict(stored.verification)
     write_json(f"{stored.location}/{_MANIFEST}", manifest)
 
 
@@ -112,6 +114,8 @@ class StoredPass:
         aside: Whether a `Run` does not list it: it was made out of turn to judge the best checkpoint, or a
             closing pass has taken in its results.
         task: The name of its task.
+        verification: How our metrics compare with the module's own. It is None for a pass without labels,
+            for the one about the training set, and in runs of format 1 and 2.
     """
 
     location: str
@@ -131,6 +135,7 @@ class StoredPass:
     faults: dict[str, str] = field(repr=False)
     aside: bool = field(default=False, repr=False)
     task: str = field(default="classification", repr=False)
+    verification: Verification | None = field(default=None, repr=False)
 
     def __hash__(self) -> int:
         return hash((self.location, self.series))
@@ -205,6 +210,7 @@ def load_pass(location: str) -> StoredPass | None:
     try:
         manifest = _from_version_1(manifest) if manifest.pop("format_version") == 1 else manifest
         manifest["scalars"] = {name: math.nan if v is None else v for name, v in manifest["scalars"].items()}
+        manifest["verification"] = (own := manifest.get("verification")) and Verification(**own)
         return StoredPass(location=location, **manifest)
     except (KeyError, TypeError, AttributeError) as error:
         raise DamagedFile(f"{location}/{_MANIFEST}", repr(error)) from error

@@ -44,9 +44,9 @@ def test_reading_callbacks_cause_no_second_forward():
 def test_pass_is_parquet_with_a_format_version():
     (stored, _) = passes(fit(xai.Recorder()))
     assert (
-        pq.read_schema(f"{stored.location}/ledger.parquet").metadata[b"lightning_xai.format_version"] == b"2"
+        pq.read_schema(f"{stored.location}/ledger.parquet").metadata[b"lightning_xai.format_version"] == b"3"
     )
-    assert json.loads(Path(stored.location, "pass.json").read_text())["format_version"] == 2
+    assert json.loads(Path(stored.location, "pass.json").read_text())["format_version"] == 3
     assert (stored.stage, stored.epoch, stored.class_names) == ("val", 0, ["0", "1", "2"])
     assert stored.scalars["val_loss"] > 0
 

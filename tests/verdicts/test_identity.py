@@ -178,3 +178,20 @@ def test_a_checkpoint_of_format_1_resumes_with_its_history():
     last = xai.load_run("run").last()
     assert set(last.ledger()["suspects/passes"].to_pylist()) == {3}
     assert {"occlusion/val/drift", "paired/val/p_value"} <= set(last.scalars) and verdict()["passed"]
+
+
+def test_a_run_of_format_2_opens_whole_and_its_checkpoint_resumes():
+    shutil.copytree(FORMAT_1.with_name("format_2"), "run")
+    run = xai.load_run("run")
+    assert [(stored.stage, stored.epoch) for stored in run.passes] == [("val", 0), ("train", 1), ("val", 1)]
+    last = run.last()
+    right = np.equal(*(last.ledger()[name] for name in ("label", "prediction")))
+    assert last.scalars[ACCURACY] == right.mean() and last.findings and last.verification is None
+    assert all(stored.table(name).num_columns for stored in run.passes for name in stored.tables)
+    assert [check("--min", f"recorder/val/count={least}") for least in (40, 41)] == [0, 1]
+    callbacks = [xai.Recorder(probes=2, previews=0), xai.SuspectLabels(), xai.Occlusion(), ModelCheckpoint()]
+    make(*callbacks, max_epochs=3).fit(
+        Module(), loader(seed=1), loader(), ckpt_path="run/checkpoints/last.ckpt"
+    )
+    last = xai.load_run("run").last()
+    assert set(last.ledger()["suspects/passes"].to_pylist()) == {3} and "occlusion/val/drift" in last.scalars

@@ -44,7 +44,7 @@ class RegressionResults(Results):
         )
 
     @cached_property
-    def _pairs(self) -> tuple[np.ndarray, np.ndarray]:
+    def pairs(self) -> tuple[np.ndarray, np.ndarray]:
         """The labels and the predictions, (samples, outputs). A map has its means."""
         if not self.has("outputs/label"):
             return self.values("label")[:, None], self.values("prediction")[:, None]
@@ -57,7 +57,7 @@ class RegressionResults(Results):
     @cached_property
     def tallies(self) -> np.ndarray:
         """Per output: the count, the residual, its size, its square, the centred label, and its square."""
-        labels, predictions = self._pairs
+        labels, predictions = self.pairs
         known, errors = ~np.isnan(labels), predictions - labels
         centred = labels - mean_where_defined(labels.T)
         parts = [known, errors, np.abs(errors), errors**2, centred, centred**2]
@@ -127,7 +127,7 @@ class RegressionResults(Results):
             )
 
     def _add_outputs(self, report: Report, class_names: Sequence[str]) -> None:
-        names, columns = list(class_names[: self._pairs[0].shape[1]]), dict[str, np.ndarray]()
+        names, columns = list(class_names[: self.pairs[0].shape[1]]), dict[str, np.ndarray]()
         for metric in (self.metrics[0], self.metrics[3], self.metrics[2]):
             columns |= interval(self.of_all[f"each {metric.name}"], metric.scale).columns(metric.name)
         report.scalars |= {
@@ -137,7 +137,7 @@ class RegressionResults(Results):
 
     def _add_plots(self, report: Report, class_names: Sequence[str]) -> None:
         rows = np.argsort(scramble(id_keys(ledger.column(self.rows, "id"))))[:_MOST_POINTS]
-        labels, predictions = (side[rows, 0] for side in self._pairs)
+        labels, predictions = (side[rows, 0] for side in self.pairs)
         shown = np.isfinite(labels + predictions)
         labels, predictions = labels[shown], predictions[shown]
         of = (

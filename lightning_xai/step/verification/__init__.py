@@ -1,0 +1,1 @@
+"""Comparing our metrics with those that the user's module computes itself."""
