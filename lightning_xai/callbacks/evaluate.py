@@ -22,12 +22,12 @@ from lightning_xai.callbacks.recorder import Recorder
 from lightning_xai.engine.bundle import members_of
 from lightning_xai.engine.compat import attached_trainer
 from lightning_xai.engine.reading import named_fields, only_field
-from lightning_xai.model.capture.structure import named_data
 from lightning_xai.model.checkpoints import fitted_weights, read_weights
 from lightning_xai.model.compat import tree_leaves
 from lightning_xai.model.forward import call_forward
 from lightning_xai.model.isolation import private_randomness
 from lightning_xai.model.predictor import Predictor
+from lightning_xai.model.structure import named_data
 from lightning_xai.records.report import Report
 from lightning_xai.render.notebook import DrawnReport
 from lightning_xai.tasks.classification.scores import class_scores, find_scores

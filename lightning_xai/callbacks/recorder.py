@@ -33,6 +33,7 @@ from lightning_xai.records.results.tasks import RESULTS
 from lightning_xai.records.run import StoredPass
 from lightning_xai.tasks.base import TaskName
 from lightning_xai.tasks.classification.scores import Outputs
+from lightning_xai.tasks.regression.unscaling import unscaler
 from lightning_xai.tasks.wrapping import TASKS
 
 _MOST_STAGES, _MOST_FRAMES = 20, 5
@@ -46,8 +47,8 @@ class Recorder(HookHost):
     Args:
         inputs: An index, a key or a function of the batch. By default item 0 or a usual key like `image`, if
             the model reads it, or else the largest field that it reads.
-        labels: An index, a key or a function of the batch. By default those that the step judges against, or
-            else item 1 or a usual key such as `label`. Where the step judges several heads, it picks one.
+        labels: An index, a key or a function of the batch. By default those that the step compares with, or
+            else item 1 or a usual key such as `label`. Where the step has several heads, it picks one.
         task: `"classification"`, `"regression"`, `"segmentation"` or `"detection"`. By default the step shows
             it.
         tolerance: For the last three, the error up to which a sample counts as right: by default a quarter of
@@ -65,7 +66,13 @@ class Recorder(HookHost):
         outputs: Whether the model returns `"logits"` or `"probabilities"`. By default this is found out.
         threshold: The probability above which a binary model says yes; for a multilabel model also one per
             label. By default the step's, or else 0.5. For a detector, the score from which a box counts in
-            F1.
+            F1. For a score that is neither a logit nor a probability, such as a distance, the score above
+            which a sample is positive.
+        prior: A weight for each class, by which the module multiplies the probabilities before it decides,
+            where it does so at the end of the epoch or in NumPy. Adding `b` to a logit is a weight of `exp(b)`.
+        unscale: How a regressor's module brings its predictions and labels to their real units, where it does
+            so at the end of the epoch or in NumPy: a (mean, std) pair, a fitted scaler with `inverse_transform`,
+            or a function of a (samples, outputs) tensor.
         ignore_index: A label to leave out, beside -100. By default that of the step's loss or metric.
         verify: Whether to compare our metrics with the module's own after each pass, or the name of the one
             scalar of the module to compare with. A contradiction fails every gate on our predictions.
@@ -107,6 +114,8 @@ class Recorder(HookHost):
         forward: Forward | None = None,
         outputs: Outputs | None = None,
         threshold: float | Sequence[float] | None = None,
+        prior: Sequence[float] | None = None,
+        unscale: Any = None,
         ignore_index: int | None = None,
         verify: bool | str = True,
         class_names: Sequence[str] | None = None,
@@ -170,6 +179,8 @@ class Recorder(HookHost):
             outputs=outputs,
             threshold=_thresholds(threshold, len(names or ()) if multilabel or task == "segmentation" else 1),
             ignore_index=ignore_index,
+            prior=_prior(prior),
+            unscale=unscaler(unscale),
             verify=verify,
             space=PixelSpace.of(normalize, bounds),
             finds_space=normalize is None,
@@ -253,12 +264,20 @@ def _thresholds(threshold: Any, labels: int) -> tuple[float, ...] | None:
     if threshold is None:
         return None
     values = to_numpy(threshold).reshape(-1)
-    if values.dtype.kind != "f" or len(values) not in (1, labels) or not ((values > 0) & (values < 1)).all():
+    if values.dtype.kind not in "fi" or len(values) not in (1, labels) or not np.isfinite(values).all():
         raise ValueError(
-            f"`threshold` must be a probability between 0 and 1, or with `multilabel` one for each of "
-            f"`class_names`; got {threshold!r}."
+            f"`threshold` must be one number, or with `multilabel` one for each of `class_names`; got {threshold!r}."
         )
-    return tuple(values.tolist())
+    return tuple(values.astype(float).tolist())
+
+
+def _prior(prior: Any) -> tuple[float, ...] | None:
+    if prior is None:
+        return None
+    weights = to_numpy(prior).reshape(-1)
+    if weights.dtype.kind not in "fi" or len(weights) < 2 or not (np.isfinite(weights) & (weights > 0)).all():
+        raise ValueError(f"`prior` must be a positive weight for each class, got {prior!r}.")
+    return tuple(weights.astype(float).tolist())
 
 
 def _names(class_names: Any) -> list[str] | None:

@@ -128,4 +128,5 @@ def _alike(task: Task) -> Task:
         return replace(task, outputs=None, arranged=False) if isinstance(task, Segmentation) else task
     rule = task.rule
     cuts = (0.0,) if rule.ordinal else rule.cuts
-    return Classification(rule=Rule(cuts=cuts, multilabel=rule.multilabel, column=rule.column))
+    rule = Rule(cuts=cuts, multilabel=rule.multilabel, column=rule.column)
+    return Classification(rule=rule, offsets=task.offsets)

@@ -35,8 +35,8 @@ from lightning_xai.records.previews import PREVIEWS
 from lightning_xai.records.report import Report
 from lightning_xai.records.verification import Verification
 from lightning_xai.render.writers import Pages
+from lightning_xai.step.traced import NoPredictions
 from lightning_xai.tasks.base import TaskModel
-from lightning_xai.tasks.classification.hints import NothingJudged
 from lightning_xai.tasks.segmentation.task import ManyLabels
 
 
@@ -84,7 +84,7 @@ class Conductor:
     @property
     def tasks(self) -> set[str]:
         """The tasks that the steps have shown so far."""
-        return set(self._steps.tasks.values())
+        return self._steps.tasks
 
     @property
     def missing(self) -> dict[str, str]:
@@ -183,10 +183,11 @@ class Conductor:
             with self._guard_recorder(recordings):
                 try:
                     step = self._steps.after(batch, output)
+                    self._verifier.exclude(loader, self._steps.unrelated)
                     transfer = self._steps.transfer  # the step's own work on the device is not our cost
                     recordings[0].status.seconds[self._recorder.name] -= transfer.waited
                     transfer.waited = 0.0
-                except NothingJudged as error:  # another loader may have the predictions, as for k-NN
+                except NoPredictions as error:  # another loader may have the predictions, as for k-NN
                     if all(one.stage.index == loader for one in self._recordings):
                         raise
                     recordings[0].refusal = error
@@ -201,7 +202,8 @@ class Conductor:
                 for observer in self._working(recording):
                     with self._policy.guard(observer, recording.status):
                         observer.check_task(task, step.has_labels)
-                        model = model or (step.model() if observer.calls_model else None)
+                        needs_model = observer.calls_model and step.labelled.any()
+                        model = model or (step.model() if needs_model else None)
             for recording in recordings:
                 self._record(recording, step, model)
 

@@ -12,7 +12,7 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_xai.engine.observer import BaseObserver, OtherTask
 from lightning_xai.records.ledger import SampleMismatch
-from lightning_xai.tasks.following import UnsupportedTask
+from lightning_xai.step.traced import UnsupportedTask
 
 
 @dataclass(frozen=True)

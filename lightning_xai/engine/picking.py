@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from lightning_xai.engine.reading import BatchReader, Columns
-from lightning_xai.model.capture.graph import Trace, Value
-from lightning_xai.model.capture.rows import batch_rows
 from lightning_xai.records.columns import check_length, to_numpy
 from lightning_xai.records.ledger import IGNORED_LABEL
+from lightning_xai.step.capture.graph import Trace, Value
+from lightning_xai.step.found import Found
 
 
 @dataclass(frozen=True)
@@ -95,50 +95,22 @@ def per_sample(inputs: Any, size: int) -> Any:
     return [item if isinstance(item, str | Tensor) else None for item in inputs]
 
 
-@dataclass(frozen=True)
-class Labels:
-    """The labels of a head's predictions.
-
-    Attributes:
-        classes: A row per prediction.
-        fields: Those of the batch that they come from.
-        rows: The batch's row behind each prediction, or None where that is unknown.
-        size: How many rows the batch has.
-    """
-
-    classes: Tensor
-    fields: frozenset[Value]
-    rows: np.ndarray | None
-    size: int
-
-
-def labels_of(
-    value: Value | None, content: Any, picked: Picked, reader: BatchReader, count: int, batch: Any
-) -> Labels:
-    """Return the labels that the step has judged against, whose `content` is given, or else the batch's."""
-    if value is not None and value.content is not None:
-        origin = batch_rows(value)
-        if origin is None and any(len(one.sides) > 1 and one.shape[0] != count for one in value.fields):
-            raise ValueError(
-                f"The step judges {count} labels of a batch of {next(iter(value.fields)).shape[0]}: a class "
-                "for each pixel or token, and not for each sample. Pass Recorder(task='segmentation')."
-            )
-        size = picked.count or count if origin is None else origin[1]
-        rows = origin[0].numpy() if origin is not None else np.arange(count) if size == count else None
-        numbers = to_numpy(content)
-        numbers = numbers.reshape(count, -1) if count and numbers.size % count == 0 else numbers
-        if numbers.shape[1:] == (1,) and not reader.multilabel:
-            numbers = numbers[:, 0]
-        smoothed = numbers.dtype.kind == "f" and (numbers % 1 > 0).any() and picked.value in value.fields
-        if not (smoothed and picked.count == count):
-            check_length("The step's labels", len(numbers), count)
-            return Labels(reader.classes(numbers), value.fields, rows, size)
-    classes = reader.classes(reader.field(batch, "labels") if picked.content is None else picked.content)
-    check_length("`labels`", len(classes), count)
-    return Labels(classes, picked.value.fields if picked.value else frozenset(), np.arange(count), count)
-
-
-def without_ignored(classes: Tensor, ignore_index: int | None, signed: bool) -> Tensor:
-    """Return labels in which the ignored ones are `IGNORED_LABEL`; with `signed`, -1 is class 0."""
-    classes = classes if ignore_index is None else classes.masked_fill(classes == ignore_index, IGNORED_LABEL)
-    return classes.masked_fill(classes == -1, 0) if signed else classes
+def class_labels(found: Found, labels: Any, labelled: Tensor | None, reader: BatchReader) -> Tensor:
+    """Return a classifier's labels as class indices, with `IGNORED_LABEL` for those that are left out."""
+    numbers, count = to_numpy(labels), len(found.scores)
+    check_length("`labels`", len(numbers), count)
+    if numbers.dtype.kind in "biuf":
+        numbers = numbers.reshape(count, -1)
+        numbers = numbers if reader.multilabel or numbers.shape[1] > 1 else numbers[:, 0]
+    if labelled is not None and labelled.numel() == numbers.size:
+        labelled = labelled.reshape(numbers.shape)
+        if numbers.ndim > 1 and not reader.multilabel:  # one-hot rows
+            labelled = labelled.any(1)
+            numbers = np.where(labelled[:, None], numbers, np.arange(numbers.shape[1]) == 0)
+        else:
+            numbers = np.where(labelled, numbers, 0)
+    classes = reader.classes(numbers)
+    if found.ignored is not None:
+        classes = classes.masked_fill(classes == found.ignored, IGNORED_LABEL)
+    classes = classes.masked_fill(classes == -1, 0) if found.signed else classes
+    return classes if labelled is None else classes.masked_fill(~labelled, IGNORED_LABEL)

@@ -13,6 +13,7 @@ from torch import Tensor
 from lightning_xai.maskers.regions import region_mask
 from lightning_xai.model.devices import HostTransfer
 from lightning_xai.model.inputs import kind_of, map_shape, take
+from lightning_xai.model.structure import named_data
 from lightning_xai.records.columns import as_column, as_ids, check_length, to_numpy
 from lightning_xai.records.ledger import CORE_COLUMNS
 from lightning_xai.records.names import suggest
@@ -138,6 +139,8 @@ def pick(batch: Any, selector: Selector, argument: str) -> Any:
     fields = named_fields(batch)
     if selector in fields:
         return fields[selector]
+    if isinstance(selector, str) and selector in (nested := dict(named_data(batch))):  # such as "0.future"
+        return nested[selector]
     hint = suggest(selector, fields) if fields else "It has no named fields: pass an index or a function."
     raise ValueError(f"`{argument}` asks for {selector!r}, which the batch does not have. {hint}")
 

@@ -11,7 +11,9 @@ from lightning_xai.model.forward import Forward
 from lightning_xai.model.pixels import PixelSpace
 from lightning_xai.records.ledger import CORE_COLUMNS
 from lightning_xai.records.metadata import Metadata
+from lightning_xai.step.traced import Options
 from lightning_xai.tasks.classification.scores import Outputs
+from lightning_xai.tasks.regression.unscaling import Unscale
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,8 @@ class Settings:
     outputs: Outputs | None
     threshold: tuple[float, ...] | None
     ignore_index: int | None
+    prior: tuple[float, ...] | None
+    unscale: Unscale | None
     verify: bool | str
     space: PixelSpace
     finds_space: bool
@@ -49,6 +53,20 @@ class Settings:
     def padding(self) -> int | None:
         """The id of the padding token, if the masker has a tokenizer."""
         return getattr(getattr(self.masker, "tokenizer", None), "pad_token_id", None)
+
+    @property
+    def step_options(self) -> Options:
+        """The arguments that say how to read a step."""
+        reader = self.reader
+        return Options(
+            self.task,
+            self.outputs,
+            self.threshold,
+            self.ignore_index,
+            bool(reader.multilabel),
+            len(reader.class_names or ()),
+            reader.labels is not None,
+        )
 
     def with_attributes(self, names: Iterable[str]) -> "Settings":
         """Also read the fields of the batch that a callback slices by, and that nobody has listed."""

@@ -48,6 +48,8 @@ class Step:
     @property
     def labelled(self) -> np.ndarray:
         """Which samples have a label that counts."""
+        if not len(self.rows):
+            return np.zeros(0, bool)
         if self.results is None:
             return np.asarray(self.reading.labels.numpy() != IGNORED_LABEL)
         return np.ones(len(self.rows), bool) if self.results.unlabelled is None else ~self.results.unlabelled

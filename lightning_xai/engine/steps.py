@@ -1,7 +1,9 @@
 """From one validation step to its samples, their predictions, and the function that gave them."""
 
-from collections import defaultdict
-from dataclasses import dataclass, replace
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -12,32 +14,23 @@ from torch import Tensor
 from torch.nn import CrossEntropyLoss, NLLLoss
 
 from lightning_xai.engine.compat import step_compiler
-from lightning_xai.engine.models import ScoresPath, StepModels
-from lightning_xai.engine.other_tasks import OtherTasks, traced_step
-from lightning_xai.engine.picking import (
-    BatchCopy,
-    Labels,
-    Picked,
-    inputs_of,
-    labels_of,
-    other_inputs,
-    per_sample,
-    without_ignored,
-)
-from lightning_xai.engine.predictions import PredictionFinder, StepPredictions
+from lightning_xai.engine.picking import BatchCopy, Picked, class_labels, inputs_of, other_inputs, per_sample
 from lightning_xai.engine.ranks import is_sharded
 from lightning_xai.engine.reading import Reading
 from lightning_xai.engine.settings import Settings
 from lightning_xai.engine.step import Step
-from lightning_xai.model.capture.graph import Trace
-from lightning_xai.model.capture.tracer import Tracer
 from lightning_xai.model.devices import HostTransfer
-from lightning_xai.model.inputs import Layout
-from lightning_xai.records.ledger import CLASSIFICATION, IGNORED_LABEL
-from lightning_xai.tasks.classification.following import ignored_index, judged_rows
-from lightning_xai.tasks.classification.scores import Outputs
-from lightning_xai.tasks.classification.tracks import as_matrix
-from lightning_xai.tasks.recognition import check_self_supervised, task_of
+from lightning_xai.model.inputs import Layout, as_tensor
+from lightning_xai.records.ledger import CLASSIFICATION
+from lightning_xai.step.capture.graph import Trace, Value, constant
+from lightning_xai.step.capture.tracer import Tracer
+from lightning_xai.step.finder import Finder
+from lightning_xai.step.forward import find_with_forward
+from lightning_xai.step.found import Found, Function
+from lightning_xai.step.models import Recipe, StepModels, recipe_of, recipe_of_forward
+from lightning_xai.step.traced import TracedStep
+from lightning_xai.tasks.classification.scores import class_scores, find_scores
+from lightning_xai.tasks.classification.task import Classification
 from lightning_xai.tasks.targets import model_names
 
 
@@ -47,8 +40,8 @@ class _Following:
 
     loader: int
     tracer: Tracer
-    finder: PredictionFinder
     models: StepModels
+    memo: dict[str, bool] = field(default_factory=dict)
 
 
 class StepReader:
@@ -56,42 +49,42 @@ class StepReader:
 
     Attributes:
         root: The user's module.
-        tasks: The task of each loader, once one of its steps has shown it.
         transfer: Moves all that is needed of a batch to the host at once.
+        unrelated: What the last step has logged or updated that is not about the recorded predictions.
     """
 
     def __init__(self, trainer: Trainer, settings: Settings) -> None:
         self.root = getattr(trainer.lightning_module, "evaluated_model", trainer.lightning_module)
         self._trainer, self._settings = trainer, settings
-        self._outputs: dict[int, dict[str, Outputs]] = defaultdict(dict)  # by loader
-        self.tasks: dict[int, str] = {}
+        self._known: dict[int, dict[Any, Any]] = defaultdict(dict)  # by loader
         self._following: _Following | None = None
         self._trace, self.transfer = Trace(), HostTransfer()
         self._before: BatchCopy | None = None
+        self.unrelated: frozenset[Hashable] = frozenset()
 
-    def _follow(self, loader: int) -> _Following:
-        trainer, root, is_step = self._trainer, self.root, self.root is self._trainer.lightning_module
-        models = StepModels(root, self._settings.forward, trainer.precision_plugin.forward_context)
-        finder = PredictionFinder(
-            self._settings, root, models.base, is_sharded(trainer), self._outputs[loader]
-        )
-        return _Following(
-            loader, Tracer(root, is_step, step_compiler(root) if is_step else None), finder, models
-        )
+    @property
+    def tasks(self) -> set[str]:
+        """The tasks that the steps have shown so far."""
+        return {known["task"] for known in self._known.values() if "task" in known}
 
     def before(self, batch: Any, loader: int) -> None:
         """Copy the batch, and start to follow the step."""
         if self._following is None or loader != self._following.loader:
-            self._following = self._follow(loader)
+            root, is_step = self.root, self.root is self._trainer.lightning_module
+            models = StepModels(root, self._trainer.precision_plugin.forward_context)
+            self._following = _Following(
+                loader, Tracer(root, is_step, step_compiler(root) if is_step else None), models
+            )
         tracer = self._following.tracer
-        reader = self._settings.reader
-        columns = None if batch is None else reader.columns(batch, self.transfer)
-        self._trace = tracer.start(batch, self.tasks.get(loader, self._settings.task) != CLASSIFICATION)
+        columns = None if batch is None else self._settings.reader.columns(batch, self.transfer)
+        self._trace = tracer.start(
+            batch, self._known[loader].get("task", self._settings.task) != CLASSIFICATION
+        )
         if columns is not None:
             # The selectors are followed too, which shows where the step computes the same.
             fields = self._fields(batch)
             with tracer.unseen():
-                self._before = BatchCopy(batch, columns, *(Picked.of(one, self._trace) for one in fields))
+                self._before = BatchCopy(batch, columns, *(Picked.of(own, self._trace) for own in fields))
 
     def _fields(self, batch: Any) -> list[Any]:
         reader = self._settings.reader
@@ -115,144 +108,180 @@ class StepReader:
         self._following = None
 
     def after(self, batch: Any, output: Any) -> Step:
-        """Return what the step has judged."""
-        following = self._following
+        """Return the samples of a step that has returned `output`, with their predictions."""
+        following, settings, before = self._following, self._settings, self._before
         assert following is not None
-        settings, before = self._settings, self._before
         fetched = before is None or before.batch is not batch  # by a step that takes the iterator
-        trace = following.tracer.complete(batch if fetched else None)
+        trace = following.tracer.complete(output, batch if fetched else None)
         if before is None or fetched:
-            fields = (Picked.of(one, trace) for one in self._fields(batch))
+            fields = (Picked.of(own, trace) for own in self._fields(batch))
             before = BatchCopy(batch, settings.reader.columns(batch, self.transfer), *fields)
-        if self._trainer.predicting or getattr(self._trainer.lightning_module, "lacks_labels", False):
-            return self._classified(following, trace, before, output, has_labels=False)
-        if (task := self.tasks.get(following.loader, settings.task)) != CLASSIFICATION:
-            traced = traced_step(trace, before, output, self.root, settings)
-            if (task := self.tasks.setdefault(following.loader, task or task_of(traced))) != CLASSIFICATION:
-                return OtherTasks(traced, before, settings, following.models, self.transfer).step(task)
-            try:
-                return self._classified(following, trace, before, output)
-            except ValueError:
-                check_self_supervised(traced)
-                raise
-        self.tasks[following.loader] = CLASSIFICATION
-        return self._classified(following, trace, before, output)
-
-    def _has_logits(self) -> bool:
-        """`evaluate` takes models that return logits. A module that predicts must show that it classifies."""
-        return (
-            not self._trainer.predicting
-            or bool(model_names(self.root))
-            or any(
-                isinstance(one, CrossEntropyLoss | NLLLoss) or type(one).__name__.startswith("Multiclass")
-                for one in self.root.modules()
+        step = self._traced(following, trace, before, output)
+        if settings.forward is None:
+            found = Finder(step).find()
+        else:
+            found = find_with_forward(
+                step, settings.forward, self._inputs(before), following.models.base, following.memo
             )
-        )
+        if found.doubt is not None and settings.prior is None:
+            raise found.doubt
+        self.unrelated = found.unrelated
+        return self._recorded(following, step, before, found.adjusted(settings.prior, settings.unscale))
 
-    def _classified(
-        self, following: _Following, trace: Trace, before: BatchCopy, output: Any, has_labels: bool = True
-    ) -> Step:
-        settings, batch = self._settings, before.batch
+    def _inputs(self, before: BatchCopy) -> Any:
+        given = before.inputs.content
+        return self._settings.reader.field(before.batch, "inputs") if given is None else given
+
+    def _traced(self, following: _Following, trace: Trace, before: BatchCopy, output: Any) -> TracedStep:
+        settings, base = self._settings, following.models.base
+        has_labels = not (
+            self._trainer.predicting or getattr(self._trainer.lightning_module, "lacks_labels", False)
+        )
         if not has_labels and settings.task not in (None, CLASSIFICATION):
             raise ValueError(f"Samples without labels are for classifiers, and this is {settings.task}.")
-        found = following.finder.find(trace, before, output)
+
+        def read_labels() -> Any:
+            given = before.labels.content
+            given = settings.reader.field(before.batch, "labels") if given is None else given
+            is_names = (
+                isinstance(given, list | tuple | np.ndarray) and len(given) and isinstance(given[0], str)
+            )
+            return settings.reader.classes(given) if is_names else given
+
+        @contextmanager
+        def rerun() -> Iterator[None]:
+            with base.observed(), base.precision():
+                yield
+
+        size = _batch_size(trace, before)
+        return TracedStep(
+            trace,
+            self.root,
+            settings.step_options,
+            size,
+            before.inputs.value,
+            before.labels.value if has_labels else None,
+            read_labels if has_labels else None,
+            _returned(trace, output, size),
+            None if is_sharded(self._trainer) else rerun,
+            self._known[following.loader],
+        )
+
+    def _recorded(self, following: _Following, step: TracedStep, before: BatchCopy, found: Found) -> Step:
+        """Bring the predictions to the host, and join them with what the batch holds of each sample."""
+        settings, task, results = self._settings, found.task, None
         self.transfer.wait_for(found.scores)
-        scores, predicted, judged, given = self.transfer.fetch(
-            found.scores, found.classes, found.labels and found.labels.content, before.labels.content
-        )
-        head, count = found.head, len(scores)
-        labels = (
-            labels_of(
-                found.labels, judged, replace(before.labels, content=given), settings.reader, count, batch
+        if isinstance(task, Classification):
+            scores, predicted, labels, labelled = self.transfer.fetch(
+                found.scores, found.predicted, found.labels, found.labelled
             )
-            if has_labels
-            else _predictions_as_labels(
-                found, scores, predicted, before.inputs.count, settings, self._has_logits()
-            )
+            outputs = task.logits(scores)
+            if step.read_labels is None:
+                labels = self._predictions_as_labels(found, outputs, predicted)
+            else:
+                labels = class_labels(found, labels, labelled, settings.reader)
+        else:
+            assert found.labels is not None
+            scores, labels = found.scores, found.labels
+            outputs = scores if found.are_logits else task.logits(scores)
+            predicted = task.predict(outputs) if found.predicted is None else found.predicted
+            if len(outputs):
+                extra = {} if found.overlaps is None else {"overlaps": found.overlaps}
+                results = task.columns(outputs, labels, predicted, self.transfer.fetch, **extra)
+        recipe = self._recipe(step, before, found, scores)
+        rows, size = (
+            (np.arange(len(outputs)), len(outputs)) if found.rows is None else (found.rows, found.size)
         )
-        ignored = ignored_index(head) if head and settings.ignore_index is None else settings.ignore_index
-        classes = without_ignored(labels.classes, ignored if has_labels else None, found.signed)
-        inputs = inputs_of(
-            head.scores.value if head else None,
-            before.inputs,
-            settings.reader.inputs is not None,
-            labels.fields,
-            labels.size,
-        )
-        placed = labels.rows is not None
-        rows, size = (labels.rows, labels.size) if labels.rows is not None else (np.arange(count), count)
-        samples = per_sample(inputs.content if placed else None, size)
-        layout = Layout.of(samples, self.root)
-        whole = count == size and np.array_equal(rows, np.arange(size))
+        inputs = None if found.rows is None else recipe.inputs
+        samples = per_sample(inputs.as_subclass(Tensor) if isinstance(inputs, Tensor) else inputs, size)
+        layout, is_whole = Layout.of(samples, self.root), np.array_equal(rows, np.arange(size))
         reading = Reading.of(
-            layout.standard(samples), classes, before.columns.read(), None if whole else rows
+            layout.standard(samples), labels, before.columns.read(), None if is_whole else rows
         )
-        scores_path = None
-        if head is not None:
-            arrange = partial(as_matrix, width=head.scores.width, transposed=head.scores.transposed)
-            orders = [one.order for one in head.decisions]
-            scores_path = ScoresPath.of(
-                trace,
-                head.scores.value,
-                arrange,
-                head.scores.count,
-                orders,
-                inputs.value,
-                labels.fields,
-                labels.size,
-            )
-        step = Step(
+        return Step(
             reading,
-            found.task.logits(scores),
-            found.task,
+            outputs,
+            task,
             predicted,
             rows,
             size,
-            judged=head is None or bool(head.judgements or head.rivals),
-            other_inputs=other_inputs(
-                scores_path.extras if scores_path else (), labels.fields, settings.reader
-            ),
-            has_labels=has_labels,
-            key=scores_path.key if scores_path else 0,
-            model=partial(
+            found.is_compared,
+            other_inputs(recipe.extras, found.label_fields, settings.reader),
+            recipe.key,
+            partial(
                 following.models.model,
-                scores_path,
+                recipe,
+                found,
                 reading.inputs,
                 layout,
-                slice(None) if whole else rows,
-                scores,
-                found.task,
+                slice(None) if is_whole else rows,
             ),
+            results,
+            has_labels=step.read_labels is not None,
         )
-        if head is None or (chosen := judged_rows(head)) is None:
-            return step
-        left_out = torch.ones(count, dtype=torch.bool).index_fill(0, chosen, False)
-        classes = classes.masked_fill(left_out.view(-1, *[1] * (classes.ndim - 1)), IGNORED_LABEL)
-        return replace(step, reading=replace(reading, labels=classes))
+
+    def _recipe(self, step: TracedStep, before: BatchCopy, found: Found, scores: Tensor) -> Recipe:
+        if (forward := self._settings.forward) is not None:
+            return recipe_of_forward(forward, self._inputs(before), None if found.task.graded else scores)
+        result = found.function.value if isinstance(found.function, Function) else None
+        # A series is both the inputs and the labels.
+        labels = found.label_fields if result and result.fields - found.label_fields else frozenset()
+        inputs = inputs_of(
+            result, before.inputs, self._settings.reader.inputs is not None, labels, found.size
+        )
+        return recipe_of(step, found, inputs.content, inputs.value, scores)
+
+    def _predictions_as_labels(self, found: Found, logits: Tensor, predicted: Tensor | None) -> Tensor:
+        """Return the predictions in the place of the labels that a batch lacks."""
+        settings, task = self._settings, found.task
+        assert isinstance(task, Classification)
+        is_declared = settings.task or settings.outputs or settings.threshold or settings.reader.class_names
+        is_shown = task.outputs == "probabilities" or found.shows_classes
+        # `evaluate` takes models that return logits. A module that predicts must show that it classifies.
+        is_promised = (
+            not self._trainer.predicting
+            or model_names(self.root)
+            or any(map(_classifies, self.root.modules()))
+        )
+        if not (is_declared or is_shown or (is_promised and logits.shape[1] > 1)):
+            raise ValueError(
+                "Without labels, nothing says whether the step's numbers are logits or quantities. For logits, "
+                "pass Recorder(task='classification')."
+            )
+        return (task.decide(logits) if predicted is None else predicted).clamp_min(0)
 
 
-def _predictions_as_labels(
-    found: StepPredictions,
-    scores: Tensor,
-    decided: Tensor | None,
-    size: int | None,
-    settings: Settings,
-    promised: bool,
-) -> Labels:
-    """Return the predictions in the place of the labels that a batch lacks. Logits may be `promised`."""
-    head, rule, logits = found.head, found.task.rule, found.task.logits(scores)
-    declared = settings.task or settings.outputs or settings.threshold or settings.reader.class_names
-    shown = found.task.outputs == "probabilities" or (head and (head.scores.squash or head.decisions))
-    if not (declared or shown or (promised and scores.shape[1] > 1)):
-        raise ValueError(
-            "Without labels, nothing says whether the step's numbers are logits or quantities. For logits, "
-            "pass Recorder(task='classification')."
-        )
-    if decided is None:
-        decided = (
-            (logits > logits.new_tensor(rule.cuts)).long() if rule.multilabel else found.task.predict(logits)
-        )
-    whole = size in (None, len(scores))
-    return Labels(
-        decided.clamp_min(0), frozenset(), np.arange(len(scores)) if whole else None, size or len(scores)
-    )
+def _classifies(part: torch.nn.Module) -> bool:
+    return isinstance(part, CrossEntropyLoss | NLLLoss) or type(part).__name__.startswith("Multiclass")
+
+
+def _batch_size(trace: Trace, before: BatchCopy) -> int:
+    """Return the length of the labels or else of the inputs, unless these are a tuple of several fields."""
+    for picked in (before.labels, before.inputs):
+        items = picked.content if isinstance(picked.content, list | tuple) else ()
+        lengths = {len(item) for item in items if getattr(item, "ndim", 0)}
+        has_fields = len(lengths) == 1 and len({item.ndim for item in items if hasattr(item, "ndim")}) > 1
+        is_images = all(getattr(item, "ndim", 3) == 3 for item in items)
+        if (
+            picked.count
+            and not has_fields
+            and (picked is before.labels and not lengths or is_images)
+            and all(item is not None for item in items)
+        ):
+            return picked.count
+    sides = Counter(own.shape[0] for own in trace.fields if own.shape)
+    return next(iter(sides.most_common(1)), (1,))[0] or 1
+
+
+def _returned(trace: Trace, output: Any, size: int) -> Value | None:
+    """Return what a step has returned under the name `logits`."""
+    if not isinstance(output, Mapping) or (logits := output.get("logits")) is None:
+        return None
+    value = trace.find(logits if isinstance(logits, Tensor) else find_scores(logits, size))
+    if value is not None and value.device is not None:
+        value.kept = None if value.content is not None else value.alive()
+        return value
+    is_array = isinstance(logits, Tensor | np.ndarray)
+    value = constant(as_tensor(logits) if is_array else class_scores(logits, size))
+    value.returned = True  # the trace has not seen them, as where they come from NumPy
+    return value

@@ -38,6 +38,8 @@ class _ThroughFrozenParts(TorchFunctionMode):
         kwargs = kwargs or {}
         if self._past_detach and func in (Tensor.detach, torch.detach) and _in_graph(args):
             func = Tensor.clone
+        if func is Tensor.requires_grad_ and _in_graph(args[0]):  # as when a step makes a tv_tensor
+            return args[0]
         if func in _LOOKUPS and id(args[0]) in self._codes:
             raise ValueError(
                 "The model casts part of its float input to integers and looks them up in an embedding, so "
@@ -156,7 +158,7 @@ def input_gradient(
 def embedding_gradient(
     model: Predictor, ids: Tensor, objective: Callable[[Tensor], Tensor]
 ) -> tuple[Tensor, Tensor]:
-    """Return the logits of token ids, and the gradient by their embeddings, (N, tokens, width)."""
+    """Return the logits of token ids, and the gradient by their embeddings, (*ids.shape, width)."""
     embeddings = (
         [] if model.module is None else [m for m in model.module.modules() if isinstance(m, nn.Embedding)]
     )
@@ -165,9 +167,10 @@ def embedding_gradient(
 
     def keep(module: nn.Module, args: Any, output: Tensor) -> Tensor | None:
         nonlocal turned
-        matches = [
-            args[0].shape == form.shape and torch.equal(args[0], form.to(args[0])) for form in (ids, ids.T)
-        ]
+        # A multiple-choice model folds its choices into the batch, and a recurrent one may put time first.
+        forms = (ids.reshape(-1, ids.shape[-1]), ids.transpose(0, -1))
+        given = args[0].reshape(-1, args[0].shape[-1]) if args[0].ndim else args[0]
+        matches = [given.shape == form.shape and torch.equal(given, form.to(given)) for form in forms]
         if sources or not any(matches):  # such as the embedding of positions
             return None
         turned = not matches[0]
@@ -188,4 +191,5 @@ def embedding_gradient(
             "Integer inputs have no gradient, and no nn.Embedding of the model looks them up. "
             "Pass the module itself and not a function, or use occlusion."
         )
-    return logits.detach(), _unscaled(gradient.transpose(0, 1) if turned else gradient, factors)
+    gradient = gradient.transpose(0, 1) if turned else gradient.reshape(*ids.shape, -1)
+    return logits.detach(), _unscaled(gradient, factors)

@@ -95,6 +95,12 @@ class Predictor:
         layout = replace(Layout.of(batch, self.module), as_array=arrays)
         return replace(self, layout=layout), layout.standard(batch)
 
+    def reads_tokens(self, batch: Tensor) -> bool:
+        """Tell whether a batch is a matrix of integers, or several texts per sample for a model's embedding."""
+        if kind_of(batch) != "signals" or batch.dtype not in (torch.int32, torch.int64) or self.module is None:
+            return kind_of(batch) == "integers"
+        return any(isinstance(part, nn.Embedding) for part in self.module.modules())
+
     def for_floats(self: P, batch: Tensor) -> P:
         """Return the model as a function of an accepted batch in floats, as gradients and small steps need.
 
@@ -102,7 +108,7 @@ class Predictor:
         """
         if batch.is_floating_point():
             return self
-        if kind_of(batch) == "integers":
+        if self.reads_tokens(batch):
             raise TypeError(
                 "This method moves the inputs by small amounts, so they must be floats, not token ids."
             )

@@ -82,6 +82,20 @@ class Task(ABC):
     def read(self, model: Predictor, inputs: Any) -> Tensor:
         """Call the model, and return its outputs in the form that the other methods take."""
 
+    def logits(self, scores: Tensor) -> Tensor:
+        """Return outputs in that form, from scores that a step has computed and that have a row per sample."""
+        return scores
+
+    def with_prior(self, prior: tuple[float, ...], width: int) -> "Task":
+        """Return the task for a module that multiplies each class's probability by a weight, then decides."""
+        raise ValueError(
+            f"`prior` is for classification and segmentation, and this is {self.name}. Leave it out."
+        )
+
+    def with_offsets(self, logits: Tensor) -> Tensor:
+        """Return logits with the logarithms of those weights added."""
+        return logits
+
     @abstractmethod
     def labels(self, values: Any, count: int, name: str) -> Tensor:
         """Return the user's argument `name` as labels of `count` samples."""

@@ -19,7 +19,7 @@ def two_heads(m, x, first, second):
 def test_labels_pick_one_of_several_heads():
     module, data = Stepping(two_heads), (X, Y, Y.flip(0) + 1)
     with pytest.raises(
-        ValueError, match=r"2 heads: .*self\.a against the batch's '1'.*self\.b .*'2'.*labels="
+        ValueError, match=r"2 heads with labels: .*self\.a against the batch's '1'.*self\.b .*'2'.*labels="
     ):
         validate(module, data)
     for labels, net in ((1, module.a), (2, module.b), (lambda batch: batch[2] * 1, module.b)):
@@ -39,7 +39,7 @@ def test_a_function_picks_one_column_of_the_labels():
 
 def test_labels_of_a_head_that_the_step_does_not_judge():
     module = Stepping(lambda m, x, y, other: F.cross_entropy(m.both(x)["aux"], y))
-    with pytest.raises(ValueError, match="judges none"):
+    with pytest.raises(ValueError, match="compares none"):
         validate(module, (X, Y, 1 - Y), xai.Recorder(labels=2))
 
 

@@ -15,10 +15,10 @@ from lightning_xai.engine.picking import Picked, per_sample
 from lightning_xai.engine.reading import pick
 from lightning_xai.engine.settings import Settings
 from lightning_xai.engine.training.indices import next_indices
+from lightning_xai.engine.training.losses import MIXED, Judged, judged_by, of_scores
 from lightning_xai.functional.discovery.properties import sketch
 from lightning_xai.functional.discovery.signatures import Content, content_of, signatures
 from lightning_xai.maskers.tabular.masker import TabularMasker
-from lightning_xai.model.capture.losses import MIXED, Judged, judged_by, of_scores
 from lightning_xai.model.devices import fetch
 from lightning_xai.model.fingerprints import sample_hashes
 from lightning_xai.model.inputs import Layout

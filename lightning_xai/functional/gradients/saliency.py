@@ -43,12 +43,12 @@ def saliency(
     """
 
     def explain(model: TaskModel, batch: Tensor, classes: Tensor | None) -> list[Tensor]:
-        tokens, own = kind_of(batch) == "integers", model.task
+        tokens, own = model.reads_tokens(batch), model.task
         logits, gradient = (embedding_gradient if tokens else input_gradient)(
             model, batch, lambda logits: own.score(logits, own.target(classes, logits), score)
         )
         values = (
-            gradient.abs().amax(2 if tokens else 1)
+            gradient.abs().amax(-1 if tokens else 1)
             if tokens or kind_of(batch) == "images"
             else gradient.abs()
         )
@@ -57,7 +57,7 @@ def saliency(
     wrapped, target = with_target(task_model(model, task), target)
     with wrapped.observed():
         wrapped, inputs = wrapped.accept(inputs)
-        if kind_of(inputs) != "integers":
+        if not wrapped.reads_tokens(inputs):
             wrapped = wrapped.for_floats(inputs)
         faster = tuned(wrapped, inputs, 2 * len(inputs))
         return Explanation(*explain_in_batches(faster, inputs, target, batch_size, explain), inputs=inputs)

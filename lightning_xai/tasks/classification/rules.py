@@ -7,12 +7,31 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lightning_xai.model.devices import constant
+
 
 def logit(probability: float) -> float:
     """Return the logit at which a sigmoid reaches a probability."""
     if not 0 < probability < 1:
         return math.copysign(math.inf, probability - 0.5)
     return math.log(probability / (1 - probability))
+
+
+def prior_offsets(prior: tuple[float, ...], width: int, competing: bool) -> tuple[float, ...]:
+    """Return what to add to each of `width` logits to multiply the classes' probabilities by `prior`."""
+    if len(prior) != max(width, 2) or not competing:
+        need = f"a weight for each of the {max(width, 2)} classes" if competing else "classes that compete"
+        raise ValueError(
+            f"`prior` needs {need}, got {len(prior)} weights. For a yes or no, pass `threshold`."
+        )
+    return (math.log(prior[1] / prior[0]),) if width == 1 else tuple(map(math.log, prior))
+
+
+def with_offsets(logits: Tensor, offsets: tuple[float, ...]) -> Tensor:
+    """Return (N, classes, *positions) logits with a number added to each class's."""
+    if not offsets:
+        return logits
+    return logits + constant(offsets, logits.dtype, logits.device).view(-1, *[1] * (logits.ndim - 2))
 
 
 @dataclass(frozen=True)
@@ -85,6 +104,28 @@ class Rule:
         """Return by how much the log-odds that the class is above each level pass the cut."""
         below, above = logits.logcumsumexp(1)[:, :-1], logits.flip(1).logcumsumexp(1).flip(1)[:, 1:]
         return above - below - self.cuts[0]
+
+
+def plain_rule(
+    width: int,
+    multilabel: bool,
+    threshold: tuple[float, ...] | None,
+    versus_rest: int | None = None,
+    is_raw: bool = False,
+) -> Rule:
+    """Return the rule for scores on which no step has decided. A raw score's `threshold` is on its own scale."""
+    versus_rest = None if (width, versus_rest) == (2, 1) else versus_rest
+    if threshold is not None and width > 2 and not multilabel and versus_rest is None:
+        raise ValueError(
+            f"`threshold` is for binary, ordinal and multilabel models, but this one has {width} classes."
+        )
+    if threshold is not None and not is_raw and not all(0 < cut < 1 for cut in threshold):
+        raise ValueError(
+            f"`threshold` must be a probability between 0 and 1, since the model gives logits or probabilities; "
+            f"got {threshold[0] if len(threshold) == 1 else list(threshold)}."
+        )
+    cuts = threshold if threshold and is_raw else tuple(map(logit, threshold or (0.5,)))
+    return Rule(versus_rest, cuts=cuts, multilabel=multilabel)
 
 
 def _between_levels(levels: Tensor) -> Tensor:

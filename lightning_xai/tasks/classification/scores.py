@@ -11,10 +11,15 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from lightning_xai.model.capture.layouts import SIGMOIDS, SOFTMAXES
 from lightning_xai.model.inputs import widen
 
 Outputs = Literal["logits", "probabilities"]
+SOFTMAXES, SIGMOIDS = frozenset(("softmax", "special_softmax")), frozenset(("sigmoid", "special_expit"))
+_LINEAR = ("linear", "conv1d", "conv2d", "conv3d", "conv_transpose2d", "matmul", "addmm", "bmm", "embedding")
+_ONE_SIDED = (
+    *("norm", "linalg_norm", "linalg_vector_norm", "cdist", "pairwise_distance", "mse_loss", "l1_loss"),
+    *("abs", "square", "pow", "sqrt", "exp", "softplus"),
+)
 
 
 def find_scores(output: Any, rows: int) -> Any:
@@ -97,11 +102,12 @@ class ScoreWatch(TorchFunctionMode):
 
     Attributes:
         left_torch: Whether a tensor became an array or a list on the way.
+        is_one_sided: Whether a norm, a square or their like came after the last linear layer.
     """
 
     def __init__(self) -> None:
         super().__init__()
-        self.left_torch = False
+        self.left_torch = self.is_one_sided = False
         self._last: tuple[Tensor, Tensor, bool] | None = None
 
     def __torch_function__(
@@ -111,6 +117,8 @@ class ScoreWatch(TorchFunctionMode):
         if args and name in (*SOFTMAXES, *SIGMOIDS):
             self._last = (args[0], result, name in SIGMOIDS)
         self.left_torch |= name in ("numpy", "__array__", "tolist")
+        if name.strip("_") in _ONE_SIDED or name.strip("_") in _LINEAR:
+            self.is_one_sided = name.strip("_") in _ONE_SIDED
         return result
 
     def logits_behind(self, scores: Tensor, each: bool = False) -> Tensor | None:

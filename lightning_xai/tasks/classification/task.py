@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from lightning_xai.records.ledger import NO_PREDICTION
 from lightning_xai.records.names import check_choice
 from lightning_xai.tasks.base import Fetch, Predictions, Score, Task
 from lightning_xai.tasks.classification.labels import check_classes, per_sample_classes
-from lightning_xai.tasks.classification.rules import Rule
+from lightning_xai.tasks.classification.rules import Rule, prior_offsets, with_offsets
 from lightning_xai.tasks.classification.scores import (
     Outputs,
     ScoreWatch,
@@ -55,12 +55,14 @@ class Classification(Task):
         outputs: What the model's scores are. If that is None, its first call shows it.
         rule: How scores become a class.
         checked: Whether a step has borne `outputs` out. Its probabilities may be votes, which exceed 1.
+        offsets: What a prior adds to each logit.
     """
 
     name, graded = "classification", False
     outputs: Outputs | None = None
     rule: Rule = field(default_factory=Rule)
     checked: bool = False
+    offsets: tuple[float, ...] = ()
 
     def read(self, model: Predictor, inputs: Any) -> Tensor:
         outputs, each = self.outputs or model.memo.get("outputs"), self.rule.each
@@ -80,12 +82,27 @@ class Classification(Task):
         if watch is not None and outputs == "probabilities" == model.memo["declared"]:
             exact = watch.logits_behind(scores, each)  # a probability near 1 has lost the digits of its logit
             scores = logits_from_probabilities(scores, each) if exact is None else exact
-        return self.rule.logits(scores)
+        return self.rule.logits(self.with_offsets(scores))
 
     def logits(self, scores: Tensor) -> Tensor:
         """Return the logits of (N, K) scores that the model has already given."""
         squashed = self.outputs == "probabilities"
-        return self.rule.logits(logits_from_probabilities(scores, self.rule.each) if squashed else scores)
+        logits = logits_from_probabilities(scores, self.rule.each) if squashed else scores
+        return self.rule.logits(self.with_offsets(logits))
+
+    def with_prior(self, prior: tuple[float, ...], width: int) -> "Classification":
+        return replace(self, offsets=prior_offsets(prior, width, not self.rule.each))
+
+    def with_offsets(self, logits: Tensor) -> Tensor:
+        return with_offsets(logits, self.offsets)
+
+    def decide(self, logits: Tensor) -> Tensor:
+        """Return the predicted classes, or for a multilabel model a 0 or 1 for each label."""
+        return (
+            (logits > logits.new_tensor(self.rule.cuts)).long()
+            if self.rule.multilabel
+            else self.predict(logits)
+        )
 
     def labels(self, values: Any, count: int, name: str) -> Tensor:
         return per_sample_classes(values, count, name)

@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torchvision.ops import box_area, box_convert
 
-from lightning_xai.model.capture.structure import named_data
 from lightning_xai.model.inputs import as_tensor, widen
+from lightning_xai.model.structure import named_data
 
 CLASS, SCORE, CROWD, AREA = 4, 5, 5, 6
 MOST_DETECTIONS = 1000

@@ -7,7 +7,8 @@ import numpy as np
 from lightning_xai.records.results.detection import MATCHES, OVERLAPS
 from lightning_xai.tasks.detection.boxes import CLASS, CROWD, SCORE
 
-_MOST_PER_CLASS, _BACKGROUND = 100, 0.1
+MOST_PER_CLASS = 100  # COCO's limit
+_BACKGROUND = 0.1  # TIDE's overlap below which a box is on the background
 
 
 @dataclass(frozen=True)
@@ -45,18 +46,26 @@ def _overlaps(boxes: np.ndarray, objects: np.ndarray, crowd: np.ndarray) -> np.n
     return np.asarray(shared / np.maximum(np.where(crowd, own, own + areas(objects) - shared), 1e-12))
 
 
-def match(boxes: np.ndarray, objects: np.ndarray) -> Matches:
-    """Let each detection in turn take the free object of its class that it overlaps most."""
-    objects = objects[objects[:, CLASS] >= 0].astype(float)
-    boxes = boxes[(boxes[:, CLASS] >= 0) & np.isfinite(boxes).all(1)].astype(float)
+def match(
+    boxes: np.ndarray, objects: np.ndarray, most: int = MOST_PER_CLASS, given: np.ndarray | None = None
+) -> Matches:
+    """Let each detection in turn take the free object of its class that it overlaps most.
+
+    Only the `most` best detections of each class count. `given` overlaps, as of masks, replace the boxes'.
+    """
+    real, rows = np.flatnonzero(objects[:, CLASS] >= 0), (boxes[:, CLASS] >= 0) & np.isfinite(boxes).all(1)
+    objects, boxes = objects[real].astype(float), boxes[rows].astype(float)
     if (objects[:, 2:4] < objects[:, :2]).any():
         raise ValueError(
             "A true box ends before it starts. Boxes must be corners: (left, top, right, bottom)."
         )
     order = np.argsort(boxes[:, CLASS], kind="stable")
     rank = np.arange(len(order)) - np.searchsorted(boxes[order, CLASS], boxes[order, CLASS])
-    boxes, crowd = boxes[np.sort(order[rank < _MOST_PER_CLASS])], objects[:, CROWD] > 0
-    overlaps, same = _overlaps(boxes, objects, crowd), boxes[:, None, CLASS] == objects[:, CLASS]
+    boxes, crowd = boxes[counted := np.sort(order[rank < most])], objects[:, CROWD] > 0
+    overlaps = (
+        _overlaps(boxes, objects, crowd) if given is None else given[np.flatnonzero(rows)[counted]][:, real]
+    )
+    same = boxes[:, None, CLASS] == objects[:, CLASS]
     own, other = (np.pad(overlaps * (flags & ~crowd), ((0, 0), (0, 1))) for flags in (same, ~same))
     taken, found = np.zeros((len(OVERLAPS), len(objects) + 1), bool), np.full((len(boxes), len(OVERLAPS)), -1)
     for index in np.flatnonzero(own.max(1) >= OVERLAPS[0]):

@@ -1,5 +1,6 @@
 """From a detector's boxes to ledger columns, and the numbers to explain and to attack."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,15 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_xai.model.capture.structure import named_data
 from lightning_xai.model.devices import constant, fetch
 from lightning_xai.model.inputs import as_tensor
 from lightning_xai.model.predictor import Predictor
+from lightning_xai.model.structure import named_data
 from lightning_xai.records.ledger import NOTHING, lists
 from lightning_xai.records.results.detection import MATCHES, OVERLAPS
 from lightning_xai.tasks.base import Fetch, Predictions, Score, Task
 from lightning_xai.tasks.detection.boxes import AREA, CLASS, CROWD, SCORE, detections, true_boxes
-from lightning_xai.tasks.detection.matching import Matches, areas, match
+from lightning_xai.tasks.detection.matching import MOST_PER_CLASS, Matches, areas, match
 from lightning_xai.tasks.detection.moving import moved_box
 
 _CORNERS, _DRAWN = ("x1", "y1", "x2", "y2"), 100
@@ -44,21 +45,35 @@ class Detection(Task):
 
     Attributes:
         threshold: The score from which a detection counts in F1, in a sample's own score, and in pictures.
+        most_per_class: How many of an image's detections count for each class, the best first.
+        class_agnostic: Whether all classes count as one, as in a micro average.
     """
 
     name, smooth = "detection", False
     threshold: float = 0.5
     displaced: bool = False
+    most_per_class: int = MOST_PER_CLASS
+    class_agnostic: bool = False
 
     @staticmethod
     def of(threshold: tuple[float, ...] | None) -> "Detection":
         """Return the task with the user's `threshold`."""
         if threshold and len(threshold) > 1:
             raise ValueError("A detector has one `threshold` for all classes.")
+        if threshold and not 0 < threshold[0] < 1:
+            raise ValueError(f"A detector's `threshold` must be a score between 0 and 1, got {threshold[0]}.")
         return Detection(threshold[0]) if threshold else Detection()
 
+    def merged(self, boxes: Tensor) -> Tensor:
+        """Return detections or objects with all classes as class 0, if the task is class-agnostic."""
+        if not self.class_agnostic:
+            return boxes
+        return torch.cat(
+            [boxes[..., :CLASS], boxes[..., CLASS, None].clamp(max=0), boxes[..., CLASS + 1 :]], -1
+        )
+
     def read(self, model: Predictor, inputs: Any) -> Tensor:
-        found = detections(model.output(inputs), inputs, getattr(model.module, "config", None))
+        found = self.merged(detections(model.output(inputs), inputs, getattr(model.module, "config", None)))
         if (
             getattr(inputs, "requires_grad", False)
             and not found.requires_grad
@@ -84,9 +99,17 @@ class Detection(Task):
         return outputs.detach()
 
     def columns(
-        self, outputs: Tensor, labels: Tensor, predicted: Tensor | None = None, move: Fetch = fetch
+        self,
+        outputs: Tensor,
+        labels: Tensor,
+        predicted: Tensor | None = None,
+        move: Fetch = fetch,
+        overlaps: Sequence[Tensor] = (),
     ) -> Predictions:
-        matches = list(map(match, *(one.numpy() for one in move(outputs.detach(), labels))))
+        """Return the ledger's columns. Each image's `overlaps` of masks replace those of its boxes."""
+        boxes, objects, *given = (own.numpy() for own in move(outputs.detach(), labels, *overlaps))
+        images = zip(boxes, objects, given or [None] * len(boxes), strict=True)
+        matches = [match(own, true, self.most_per_class, ious) for own, true, ious in images]
         label, prediction, found, false, missed = np.array([self._tally(one) for one in matches]).T
         sure = [
             one.boxes[~np.isin(one.match, (0, MATCHES.index("ignored"))), SCORE].max(initial=0)

@@ -15,6 +15,7 @@ from lightning_xai.records.ledger import lists
 from lightning_xai.tasks.base import Fetch, Predictions, Score, Task
 from lightning_xai.tasks.classification.labels import per_sample_classes
 from lightning_xai.tasks.maps import drawn, main_output, moved_map
+from lightning_xai.tasks.regression.unscaling import Unscale, unscaled
 
 _MOST_OUTPUTS, _LEAST_SIDE = 1024, 8
 
@@ -37,14 +38,18 @@ def is_map(values: Tensor) -> bool:
 class Regression(Task):
     """Outputs and labels have one shape, and a label of NaN is missing.
 
-    A target is the index of an output.
+    A target is the index of an output. `unscale` brings the model's outputs to the labels' units.
     """
 
     name, worst_error, ways = "regression", math.inf, (1, -1)
     displaced: bool = False
+    unscale: Unscale | None = None
 
     def read(self, model: Predictor, inputs: Any) -> Tensor:
-        return by_sample(main_output(model.output(inputs), self.name), len(inputs))
+        return self.logits(by_sample(main_output(model.output(inputs), self.name), len(inputs)))
+
+    def logits(self, scores: Tensor) -> Tensor:
+        return unscaled(scores, self.unscale)
 
     def labels(self, values: Any, count: int, name: str) -> Tensor:
         return by_sample(widen(as_tensor(values, name).as_subclass(Tensor)), count)

@@ -17,6 +17,7 @@ from lightning_xai.records.ledger import IGNORED_LABEL, NO_PREDICTION
 from lightning_xai.records.names import check_choice
 from lightning_xai.records.results.segmentation import COUNTS
 from lightning_xai.tasks.base import Fetch, Predictions, Score, Task
+from lightning_xai.tasks.classification.rules import prior_offsets, with_offsets
 from lightning_xai.tasks.classification.scores import Outputs, ScoreWatch, logits_from_probabilities
 from lightning_xai.tasks.classification.task import Classification
 from lightning_xai.tasks.maps import drawn, main_output, moved_map, thinned
@@ -47,6 +48,7 @@ class Segmentation(Task):
         each: Whether each class is a yes or no of its own, and labels are (N, K, *positions).
         arranged: Whether the model is known to return its classes on axis 1.
         ignored: The label that was left out. Where that is a class, it is left out of the means too.
+        offsets: What a prior adds to each logit.
     """
 
     name = "segmentation"
@@ -56,6 +58,7 @@ class Segmentation(Task):
     arranged: bool = False
     ignored: int | None = None
     displaced: bool = False
+    offsets: tuple[float, ...] = ()
 
     def read(self, model: Predictor, inputs: Any) -> Tensor:
         outputs = self.outputs or model.memo.get("outputs")
@@ -84,11 +87,14 @@ class Segmentation(Task):
 
     def logits(self, scores: Tensor, outputs: Outputs | None = None) -> Tensor:
         """Return the logits of arranged scores."""
-        return (
-            logits_from_probabilities(scores, self.each)
-            if (outputs or self.outputs) == "probabilities"
-            else scores
-        )
+        is_squashed = (outputs or self.outputs) == "probabilities"
+        return self.with_offsets(logits_from_probabilities(scores, self.each) if is_squashed else scores)
+
+    def with_prior(self, prior: tuple[float, ...], width: int) -> "Segmentation":
+        return replace(self, offsets=prior_offsets(prior, width, not self.each))
+
+    def with_offsets(self, logits: Tensor) -> Tensor:
+        return with_offsets(logits, self.offsets)
 
     def labels(self, values: Any, count: int, name: str) -> Tensor:
         labels = whole_numbers(as_tensor(values, name))

@@ -9,10 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_xai.model.capture.graph import EXITS, MetricCall, Node, Trace, Value
-from lightning_xai.model.capture.layouts import READERS, arrangements
-from lightning_xai.model.capture.structure import Template, is_data, named_data
 from lightning_xai.model.compat import place_in_memory, share_memory
+from lightning_xai.model.structure import Template, is_data, named_data
+from lightning_xai.step.capture.graph import MetricCall, Node, Trace, Value
+from lightning_xai.step.capture.operations import CONVERSIONS, EXITS, PERMUTATIONS, READERS, SQUASHES
+
+_PASSED_ON = CONVERSIONS | PERMUTATIONS | SQUASHES | {"getitem", "unbind", "masked_select", "exp", "log"}
 
 
 def _harmless(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -38,7 +40,7 @@ class TraceWriter:
     """Writes the trace of one step.
 
     Args:
-        keeps_maps: Whether to keep the tensors larger than a matrix that the step may have judged: those that
+        keeps_maps: Whether to keep the tensors larger than a matrix that may be the predictions: those that
             the last module has returned, and those that a loss or a decision has read.
 
     Attributes:
@@ -129,7 +131,7 @@ class TraceWriter:
                 )
 
     def _keep(self, read: Value) -> None:
-        for value in arrangements(read) if self._keeps_maps and read.floating else ():
+        for value in _with_its_sources(read) if self._keeps_maps and read.floating else ():
             if value in self._returned:
                 self._returned.remove(value)
             elif value.content is value.kept is None and value.seen == len(value.writes):
@@ -187,16 +189,35 @@ class TraceWriter:
             self._returned = large
 
     @_harmless
-    def add_metric(self, preds: Any, target: Any, settings: dict[str, Any], classifies: bool) -> None:
+    def add_metric(self, preds: Any, target: Any, settings: dict[str, Any], family: str, owner: int) -> None:
         """Note a call of torchmetrics."""
+        details = settings, family, owner, len(self.trace.nodes)
         if isinstance(preds, Tensor) and isinstance(target, Tensor):
             values = self._value(preds), self._value(target)
             for value in values:
                 self._keep(value)
-            self.trace.metrics.append(MetricCall(*values, settings, classifies, len(self.trace.nodes)))
+            self.trace.metrics.append(MetricCall(*values, *details))
         elif "box_format" in settings:
-            sides = [{name: _copy(data) for name, data in named_data(side)} for side in (preds, target)]
-            self.trace.box_metrics.append((sides[0], sides[1], settings["box_format"]))
+            found, true = ({n: self._kept(data) for n, data in named_data(side)} for side in (preds, target))
+            self.trace.box_metrics.append(MetricCall(found, true, *details))
+
+    def _kept(self, data: Any) -> Any:
+        if isinstance(value := self._value(data), Value) and not value.is_at_hand:
+            value.kept = data
+        return value
+
+    @_harmless
+    def add_logged(self, name: str, logged: Any) -> None:
+        """Note a call of `self.log`."""
+        self.trace.logged.append((name, self.trace.find(logged) or logged))
+
+
+def _with_its_sources(value: Value) -> list[Value]:
+    """Return a value, and those of which it is a rearrangement, a selection or a softmax."""
+    chain = [value]
+    while (node := chain[-1].node) is not None and node.operands and node.function in _PASSED_ON:
+        chain.append(node.operands[0])
+    return chain
 
 
 def _copy(data: Any) -> Any:

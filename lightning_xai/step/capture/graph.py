@@ -7,44 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_xai.model.capture.structure import Template
+from lightning_xai.model.structure import Template
+from lightning_xai.step.capture.operations import BRANCHES, EXITS
 
-# These give Python the content of a tensor, and we cannot see what becomes of it.
-BRANCHES = frozenset(("bool", "equal", "allclose", "is_nonzero", "contains"))
-EXITS = BRANCHES | {"item", "float_", "int_", "index", "tolist", "numpy", "array", "dlpack"}
-# These give the same values in another type or shape.
-CONVERSIONS = frozenset(
-    [
-        "to",
-        "type",
-        "type_as",
-        "float",
-        "double",
-        "half",
-        "bfloat16",
-        "long",
-        "int",
-        "short",
-        "byte",
-        "char",
-        "bool_",
-        "cpu",
-        "cuda",
-        "detach",
-        "clone",
-        "data",
-        "contiguous",
-        "view",
-        "view_as",
-        "reshape",
-        "reshape_as",
-        "squeeze",
-        "unsqueeze",
-        "flatten",
-        "ravel",
-        "as_tensor",
-    ]
-)
 _FIRST_COUNTS = ("to", "type_as", "view_as", "reshape_as", "expand_as")
 
 
@@ -60,7 +25,7 @@ class Value:
         alive: Returns the tensor, as long as anyone else holds it.
         born: How many nodes came before it.
         content: The tensor itself, if it is a field, comes from outside the step, or is at most a matrix.
-        kept: The tensor, if it is larger than a matrix and the step may have judged it.
+        kept: The tensor, if it is larger than a matrix and may be the step's predictions.
         node: The call that gave it. It is None for a field and for a tensor from outside the step.
         index: Which of that call's outputs it is.
         name: That of a field of the batch, or of one of a module's outputs.
@@ -96,6 +61,26 @@ class Value:
     def count(self) -> int:
         """How many numbers it holds."""
         return torch.Size(self.shape).numel()
+
+    @property
+    def is_at_hand(self) -> bool:
+        """Whether the trace holds its tensor."""
+        return self.content is not None or self.kept is not None
+
+    @property
+    def tensor(self) -> Any:
+        """Its tensor, where the trace holds it."""
+        return self.content if self.kept is None else self.kept
+
+    @property
+    def is_module_output(self) -> bool:
+        """Whether a module has returned it."""
+        return self.node is not None and self.node.is_module
+
+    @property
+    def function(self) -> str:
+        """The name of the torch function that gave it, if one did."""
+        return "" if self.node is None else self.node.function
 
     @property
     def sides(self) -> tuple[int, ...]:
@@ -161,13 +146,15 @@ class MetricCall:
 
     Attributes:
         settings: Its further arguments, or the object's attributes.
-        classifies: Whether it is one of the metrics for classification.
+        family: The module of torchmetrics that defines it.
+        owner: The `id` of the object, or 0 for a function.
     """
 
-    preds: Value
-    target: Value
+    preds: Any  # a `Value`, or for a detector's metric the values of its dicts by name
+    target: Any
     settings: dict[str, Any]
-    classifies: bool
+    family: str
+    owner: int
     order: float
 
 
@@ -177,8 +164,9 @@ class Trace:
 
     Attributes:
         added: The nodes that `derived` has made.
-        box_metrics: What metrics for detection were given: the detections and the objects by name, and their
-            form.
+        box_metrics: The calls of metrics for detection, which `metrics` does not list.
+        logged: What was given to `self.log`, by name: a `Value`, a number or a metric object.
+        stored: The fields that the step has returned, or has appended to a list of the module.
         fields: The batch's tensors, arrays and lists of texts.
         named: These by name. One tensor can have several, as the empty target of images without objects.
         current: The latest value of each tensor, by its `id`.
@@ -189,7 +177,9 @@ class Trace:
     nodes: list[Node] = field(default_factory=list)
     added: list[Node] = field(default_factory=list)
     metrics: list[MetricCall] = field(default_factory=list)
-    box_metrics: list[tuple[dict[str, Any], dict[str, Any], str]] = field(default_factory=list)
+    box_metrics: list[MetricCall] = field(default_factory=list)
+    logged: list[tuple[str, Any]] = field(default_factory=list)
+    stored: set[Value] = field(default_factory=set)
     fields: list[Value] = field(default_factory=list)
     named: dict[str, Value] = field(default_factory=dict)
     current: dict[int, Value] = field(default_factory=dict)
@@ -205,6 +195,8 @@ class Trace:
         """Work out what each value is computed from."""
         for value in self.fields:
             value.fields, value.key = frozenset([value]), hash(("field", value.name))
+        if not any(learns(node.call) for node in self.nodes if node.is_module):
+            learns = _is_no_loss  # a model can lack weights
         left = float("inf")  # when something learned first left torch
         for node in self.nodes:
             self._outside(node.operands, left)
@@ -224,7 +216,7 @@ class Trace:
         for operand in node.operands:
             self.users.setdefault(operand, []).append(node)
         sources = node.sources
-        key = hash((node.name, node.is_module, node.template.outline(), *map(_key, node.leaves)))
+        key = hash((node.name, node.is_module, node.template.outline(), *map(leaf_key, node.leaves)))
         fields = frozenset().union(*(one.fields for one in sources))
         learned = learns or any(one.learned for one in sources)
         returned = returns or any(one.returned for one in sources)
@@ -243,7 +235,13 @@ class Trace:
             part.clear()
 
 
-def _key(leaf: Any) -> Any:
+def _is_no_loss(module: nn.Module) -> bool:
+    """Tell a model without weights from a loss."""
+    return "loss" not in type(module).__name__.lower()
+
+
+def leaf_key(leaf: Any) -> Any:
+    """Return something hashable that is equal for equal arguments of a call."""
     if isinstance(leaf, Value):
         return leaf.key
     plain = isinstance(leaf, int | float | str | torch.dtype | torch.device | None) or hasattr(leaf, "dtype")
@@ -256,8 +254,15 @@ def derived(trace: Trace, function: Callable[..., Tensor], before: Node, *operan
     template = Template.of(((None,) * len(operands), {}), leaves)
     assert template is not None
     node = Node(function.__name__, function, template, list(operands), before.order - 0.5, before.autocast)
-    result = function(*(one.content if isinstance(one, Value) else one for one in operands))
+    result = function(*(one.tensor if isinstance(one, Value) else one for one in operands))
     node.outputs = [Value(tuple(result.shape), True, result.device, lambda: None, 0, result, node)]
     trace.connect(node)
     trace.added.append(node)
     return node.outputs[0]
+
+
+def constant(tensor: Any) -> Value:
+    """Return a value for a tensor that the trace has not seen, such as one that came from NumPy."""
+    value = Value(tuple(tensor.shape), tensor.is_floating_point(), tensor.device, lambda: None, 0, tensor)
+    value.key = id(tensor)
+    return value

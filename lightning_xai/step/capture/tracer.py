@@ -18,11 +18,12 @@ from torch.overrides import TorchFunctionMode
 from torchmetrics import Metric, MetricCollection
 
 from lightning_xai.model import compat
-from lightning_xai.model.capture.graph import EXITS, Node, Trace
-from lightning_xai.model.capture.metrics import metric_frame, read_frame
-from lightning_xai.model.capture.structure import named_data
-from lightning_xai.model.capture.writer import TraceWriter
 from lightning_xai.model.isolation import Overrides
+from lightning_xai.model.structure import named_data
+from lightning_xai.step.capture.graph import Node, Trace
+from lightning_xai.step.capture.metrics import metric_frame, read_frame
+from lightning_xai.step.capture.operations import EXITS
+from lightning_xai.step.capture.writer import TraceWriter
 
 _SEEN_THROUGH = (nn.Softmax, nn.LogSoftmax, nn.Sigmoid, nn.Identity)
 _RENAMED = {"__float__": "float_", "__int__": "int_", "bool": "bool_"}
@@ -56,6 +57,7 @@ class Tracer(TorchFunctionMode):
         metrics = {
             part for m in root.modules() if isinstance(m, Metric | MetricCollection) for part in m.modules()
         }
+        self._box_metrics = [part for part in metrics if hasattr(part, "box_format")]
         self._names = {module: name for name, module in root.named_modules() if module not in metrics}
         self._overrides = Overrides({module: self._stand_ins(module) for module in self._names})
         self._facts: dict[nn.Module, tuple[bool, list[nn.Module]]] = {}
@@ -63,12 +65,16 @@ class Tracer(TorchFunctionMode):
         self._writer = TraceWriter()
         self._hidden, self._thread = True, 0
         self._metric: FrameType | None = None
+        self._updates: list[int] = []
+        self._lengths: list[tuple[list[Any], int]] = []
         self._stance: Callable[[], Any] = nullcontext
 
     def start(self, batch: Any, keeps_maps: bool = False) -> Trace:
         """Copy the batch's fields, and follow all that this thread computes until `stop`."""
         self._writer = TraceWriter(keeps_maps)
         self._writer.add_fields(batch)
+        self._updates = [metric.update_count for metric in self._box_metrics]
+        self._lengths = [(held, len(held)) for held in _lists_of(self._root)]
         self._stance, self._thread = compat.compiler_stance(), threading.get_ident()
         for context in (compat.eager(), self._overrides, self):
             self._following.enter_context(context)
@@ -80,8 +86,8 @@ class Tracer(TorchFunctionMode):
         self._hidden, self._metric = True, None
         self._following.close()
 
-    def complete(self, fetched: Any = None) -> Trace:
-        """Return the record of the step.
+    def complete(self, output: Any, fetched: Any = None) -> Trace:
+        """Return the record of a step that has returned `output`.
 
         `fetched` is the batch of a step that has taken it from the iterator.
         """
@@ -89,8 +95,15 @@ class Tracer(TorchFunctionMode):
             raise self._writer.error
         if fetched is not None:
             self._writer.add_fields(fetched)
-        self._writer.trace.complete(lambda module: self._about(module)[0])
-        return self._writer.trace
+        trace, before = self._writer.trace, {id(held): length for held, length in self._lengths}
+        appended = [held[before.get(id(held), 0) :] for held in _lists_of(self._root)]
+        trace.stored.update(filter(None, (trace.find(data) for _, data in named_data([output, appended]))))
+        for metric, count in zip(self._box_metrics, self._updates, strict=True):
+            if metric.update_count > count and not trace.box_metrics:  # with empty lists, which need no torch
+                self._writer.add_metric([], [], vars(metric), type(metric).__module__, id(metric))
+        trace.complete(lambda module: self._about(module)[0])
+        self._lengths = []
+        return trace
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -128,7 +141,21 @@ class Tracer(TorchFunctionMode):
     def _stand_ins(self, module: nn.Module) -> dict[str, Callable[..., Any]]:
         # DDP calls the step itself through the root, so of the root's calls only `forward` is a model's.
         names = ("forward",) if module is self._root else compat.call_methods(module)
-        return {name: self._stand_in(module, name) for name in names}
+        logs = {"log": self._log_stand_in()} if module is self._root and hasattr(module, "log_dict") else {}
+        return {name: self._stand_in(module, name) for name in names} | logs
+
+    def _log_stand_in(self) -> Callable[..., Any]:
+        log: Any = self._root.log
+
+        def noting_log(*args: Any, **kwargs: Any) -> Any:
+            if self._hidden or threading.get_ident() != self._thread:
+                return log(*args, **kwargs)
+            given = dict(zip(("name", "value"), args, strict=False)) | kwargs
+            with self.unseen():
+                self._writer.add_logged(str(given.get("name")), given.get("value"))
+                return log(*args, **kwargs)
+
+        return noting_log
 
     def _stand_in(self, module: nn.Module, name: str) -> Callable[..., Any]:
         method = getattr(module, name)
@@ -189,7 +216,7 @@ class Tracer(TorchFunctionMode):
         return not self._about(module)[0] and (len(node.operands) > 1 or isinstance(module, _SEEN_THROUGH))
 
     def _only_computed(self, mark: tuple[int, int], result: Any) -> bool:
-        """Tell whether a call gave scores or features, and neither judged nor decided.
+        """Tell whether a call gave scores or features, and no loss, metric or decision.
 
         It is one node then.
         """
@@ -200,6 +227,13 @@ class Tracer(TorchFunctionMode):
         outputs = [one for _, one in named_data(result) if getattr(one, "ndim", 0)]
         made = [value for one in outputs if (value := trace.find(one)) and value.node in inner]
         return bool(outputs) and all(value.floating for value in made)
+
+
+def _lists_of(root: nn.Module) -> list[list[Any]]:
+    """Return the lists in which a module may collect results: its attributes, and those in its dicts."""
+    attributes = list(vars(root).values())
+    nested = (held for own in attributes if isinstance(own, dict) and len(own) < 100 for held in own.values())
+    return [held for held in (*attributes, *nested) if type(held) is list]
 
 
 def _is_loss(function: str) -> bool:

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from lightning_xai.model.batching import chunks, out_of_memory
-from lightning_xai.model.capture.path import LeftThePath, Path
 from lightning_xai.model.inputs import kind_of, take
 from lightning_xai.model.predictor import HALF_ROUNDING, Predictor, same_outputs
+from lightning_xai.step.capture.path import LeftThePath, Path
 
 Route = Callable[..., Tensor]  # (root, inputs, *extras) -> a row of scores per sample
 _CHECKED_ROWS = 3

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_xai.model.capture.graph import BRANCHES, EXITS, Node, Value
-from lightning_xai.model.capture.structure import Template, named_data
+from lightning_xai.model.structure import Template, named_data
+from lightning_xai.step.capture.graph import Node, Value
+from lightning_xai.step.capture.operations import BRANCHES, EXITS
 
 # A step reads sizes off its batch, as in `x.view(len(x), -1)`, and these calls get them as plain numbers.
 _RESHAPES = ("view", "reshape", "unflatten", "split", "narrow", "getitem")
