@@ -30,6 +30,7 @@ from lightning_xai.engine.subsets import spread
 from lightning_xai.engine.verification import PassVerifier
 from lightning_xai.model.isolation import private_randomness
 from lightning_xai.model.pixels import PixelSpace
+from lightning_xai.model.structure import is_empty
 from lightning_xai.records.ledger import measured_by, with_columns, without_labels
 from lightning_xai.records.previews import PREVIEWS
 from lightning_xai.records.report import Report
@@ -180,6 +181,10 @@ class Conductor:
         with private_randomness(), ExitStack() as cleanup:
             cleanup.callback(self._steps.release)
             step = model = None
+            if is_empty(batch):
+                for recording in recordings:
+                    recording.skip()
+                return
             with self._guard_recorder(recordings):
                 try:
                     step = self._steps.after(batch, output)

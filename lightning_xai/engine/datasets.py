@@ -15,6 +15,7 @@ from torch.utils.data import ConcatDataset, Subset
 
 from lightning_xai.model.compat import tree_leaves
 from lightning_xai.model.pixels import PixelSpace
+from lightning_xai.model.structure import is_empty
 from lightning_xai.tasks.targets import model_names
 
 T = TypeVar("T")
@@ -45,6 +46,38 @@ def _classes(dataset: Any) -> list[str] | None:
     if not isinstance(names, Sequence | np.ndarray) or getattr(dataset, "target_transform", None) is not None:
         return None
     return list(map(str, names)) if all(isinstance(name, str) for name in names) else None
+
+
+def survivors(loader: Any, indices: Sequence[int]) -> np.ndarray:
+    """Return the places among some indices of the samples that a loader's `collate_fn` does not drop.
+
+    Each is loaded again from a copy of the dataset, and collated alone. A dropped one leaves nothing, or an error.
+    """
+    kept = []
+    if not hasattr(loader.dataset, "__del__"):  # the end of a copy would close the original's files
+        dataset = _loading_copy(loader.dataset)
+        for place, index in enumerate(indices):
+            with suppress(Exception):
+                kept += [place] * (not is_empty(loader.collate_fn([dataset[index]])))
+    return np.array(kept, int)
+
+
+def _loading_copy(dataset: Any, **further: Any) -> Any:
+    """Return a copy to load from, which moves none of the dataset's generators and leaves no file open in it."""
+    copied = copy.copy(dataset)
+    own = getattr(dataset, "__dict__", {})
+    stateful = further | {
+        key: part
+        for key, part in own.items()
+        if key in _TRANSFORMS
+        or isinstance(part, _GENERATORS)
+        or any(part is other for other in further.values())
+    }
+    if stateful:
+        vars(copied).update(copy.deepcopy(stateful, {id(dataset): copied}))
+    if type(dataset) is Subset:
+        copied.dataset = _loading_copy(dataset.dataset)
+    return copied
 
 
 def changes_batches(trainer: Trainer) -> bool:
@@ -94,17 +127,10 @@ def _is_applied(dataset: Any, name: str, loader: Any) -> bool:
         return False
     made: list[Tensor] = []
     with suppress(Exception):  # such as a stream, which has no first sample to spare
-        # Loading must not move on the dataset's own generators, or leave a file open in it.
-        twin, transform = copy.copy(dataset), getattr(dataset, name)
-        stateful = {name: transform} | {
-            key: one
-            for key, one in vars(dataset).items()
-            if key in _TRANSFORMS or one is transform or isinstance(one, _GENERATORS)
-        }
-        vars(twin).update(copy.deepcopy(stateful, {id(dataset): twin}))
-        *_, last = _steps(vars(twin)[name])
+        copied = _loading_copy(dataset, **{name: getattr(dataset, name)})
+        *_, last = _steps(vars(copied)[name])
         last.register_forward_hook(lambda _, __, output: made.extend(_ranges(output)))
-        loaded = _ranges(loader.collate_fn([twin[0]] * 2))
+        loaded = _ranges(loader.collate_fn([copied[0]] * 2))
         return any(torch.allclose(one, other, rtol=0.01) for one in made for other in loaded)
     return False
 

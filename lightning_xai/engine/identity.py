@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.data import BatchSampler, DistributedSampler, SequentialSampler
 
 from lightning_xai.engine.compat import batch_sampler_of, sharded_sampler
+from lightning_xai.engine.datasets import survivors
 from lightning_xai.model.fingerprints import sample_hashes
 from lightning_xai.records.columns import scramble, to_numpy
 
@@ -22,13 +23,15 @@ class Order:
     fingerprint of the input and the label, which cannot pair two different samples.
     """
 
-    def __init__(self, loader: Any, rank: int, ranks: int) -> None:
+    def __init__(self, loader: Any, rank: int, ranks: int, has_ids: bool) -> None:
+        self._loader, self._has_ids = loader, has_ids
         batches = batch_sampler_of(loader)
         sampler = getattr(batches, "sampler", getattr(loader, "sampler", None))
         self._seen, self._size = 0, math.inf
         self._batches = batches if type(batches) is BatchSampler else None
         self._items = 0  # of the dataset, so far
         self._apart: bool | None = None  # whether the samples are not the dataset's items, but, say, nodes
+        self._was_short = False  # whether a batch has had fewer samples than items
         self._rank, self._ranks = rank, ranks
         self.sharded = isinstance(sampler, DistributedSampler)
         fixed = ranks == 1
@@ -74,12 +77,38 @@ class Order:
         items = self._next_items(size)
         if items < size and np.array_equal(rows, np.arange(items)):  # the other rows are their neighbours
             size = items
+        if size < items and not self._apart and (kept := self._kept_by_collate(items, size)) is not None:
+            rows, size = kept[rows], items
         if self._apart is None:
             self._apart = size != items
+        elif self._indices is not None and not self._has_ids and self._is_shifted(items, size):
+            raise ValueError(
+                "The loader's `collate_fn` drops samples, and we cannot tell which, so a sample's place is not its "
+                "index in the dataset. Put an id into each sample, and pass Recorder(ids=...)."
+            )
+        self._was_short |= size < items
         positions = self._rank + self._ranks * (self._seen + rows)
         first = self._rank + self._ranks * self._items
         self._seen, self._items = self._seen + size, self._items + items
         return positions, np.full(len(rows), first < self._size) if self._apart else positions < self._size
+
+    def skip(self) -> None:
+        """Go past a batch of which the `collate_fn` has left nothing."""
+        items = self._next_items(0)
+        self._seen, self._items = self._seen + items * (not self._apart), self._items + items
+
+    def _is_shifted(self, items: int, size: int) -> bool:
+        """Tell whether some batches have a sample for each item of the dataset, and others have fewer."""
+        assert self._batches is not None
+        return self._was_short and size == items == self._batches.batch_size if self._apart else size < items
+
+    def _kept_by_collate(self, items: int, size: int) -> np.ndarray | None:
+        """Return which of the next items are in a batch that has fewer samples, or None if that does not show."""
+        if self._has_ids or self._indices is None:
+            return None if self._apart is None else np.arange(size)
+        positions = (self._rank + self._ranks * (self._items + np.arange(items))) % len(self._indices)
+        kept = survivors(self._loader, self._indices[positions].tolist())
+        return kept if len(kept) == size else None
 
     def _next_items(self, size: int) -> int:
         if self._batches is None or not isinstance(self._batches.sampler, Sized):

@@ -68,7 +68,8 @@ class Recording:
         self.refusal: ValueError | None = None
         self.batches: list[BatchRows] = []
         self._batches = 0
-        self._order = Order(stage.loader, current.trainer.global_rank, current.trainer.world_size)
+        has_ids = current.settings.reader.ids is not None
+        self._order = Order(stage.loader, current.trainer.global_rank, current.trainer.world_size, has_ids)
         self._rows = LedgerBuilder()
         self._subsets: dict[str, Subset] = {}
         self._measured: dict[str, LedgerBuilder] = defaultdict(LedgerBuilder)
@@ -105,6 +106,10 @@ class Recording:
             part = replace(part, reading=replace(part.reading, inputs=stack_inputs(part.reading.inputs)))
             batches.append(self._add(part, positions[alike], model.rows(alike), transfer))
         return batches
+
+    def skip(self) -> None:
+        """Go past a batch of which the `collate_fn` has left nothing."""
+        self._order.skip()
 
     def _add(
         self, step: Step, positions: np.ndarray, model: TaskModel | None, transfer: HostTransfer

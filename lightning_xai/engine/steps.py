@@ -21,6 +21,7 @@ from lightning_xai.engine.settings import Settings
 from lightning_xai.engine.step import Step
 from lightning_xai.model.devices import HostTransfer
 from lightning_xai.model.inputs import Layout, as_tensor
+from lightning_xai.model.structure import is_empty
 from lightning_xai.records.ledger import CLASSIFICATION
 from lightning_xai.step.capture.graph import Trace, Value, constant
 from lightning_xai.step.capture.tracer import Tracer
@@ -76,7 +77,7 @@ class StepReader:
                 loader, Tracer(root, is_step, step_compiler(root) if is_step else None), models
             )
         tracer = self._following.tracer
-        columns = None if batch is None else self._settings.reader.columns(batch, self.transfer)
+        columns = None if is_empty(batch) else self._settings.reader.columns(batch, self.transfer)
         self._trace = tracer.start(
             batch, self._known[loader].get("task", self._settings.task) != CLASSIFICATION
         )

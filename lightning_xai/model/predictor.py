@@ -15,6 +15,7 @@ from lightning_xai.model.isolation import untouched
 
 Model = Callable[..., Any]
 HALF_ROUNDING = 0.1  # of the largest output, by which two kernels in 16 bits may differ
+DETERMINISTIC = "deterministic"  # in `memo`, once the model has given the same outputs twice
 P = TypeVar("P", bound="Predictor")
 
 
@@ -97,7 +98,11 @@ class Predictor:
 
     def reads_tokens(self, batch: Tensor) -> bool:
         """Tell whether a batch is a matrix of integers, or several texts per sample for a model's embedding."""
-        if kind_of(batch) != "signals" or batch.dtype not in (torch.int32, torch.int64) or self.module is None:
+        if (
+            kind_of(batch) != "signals"
+            or batch.dtype not in (torch.int32, torch.int64)
+            or self.module is None
+        ):
             return kind_of(batch) == "integers"
         return any(isinstance(part, nn.Embedding) for part in self.module.modules())
 

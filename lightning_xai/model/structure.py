@@ -51,6 +51,15 @@ def named_data(value: Any, name: tuple[str, ...] = (), depth: int = 0) -> Iterat
             yield from named_data(part, name if hidden else (*name, str(key)), depth + 1)
 
 
+def is_empty(batch: Any) -> bool:
+    """Tell whether a batch has no samples: it is None, an empty container, or has only empty ones."""
+    if isinstance(batch, Tensor | np.ndarray):
+        return batch.shape[:1] == (0,)
+    if isinstance(batch, list | tuple | Mapping):
+        return all(map(is_empty, batch.values() if isinstance(batch, Mapping) else batch))
+    return batch is None
+
+
 def _builder(container: Any, keys: Sequence[Any]) -> Callable[[list[Any]], Any]:
     """Return what makes a container like this one from new parts. It keeps none of the old ones alive."""
     kind = type(container)

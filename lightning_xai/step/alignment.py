@@ -18,7 +18,7 @@ from lightning_xai.model.inputs import widen
 from lightning_xai.step.capture import operations as ops
 from lightning_xai.step.capture.graph import Value
 from lightning_xai.step.comparisons import Comparison, Strength
-from lightning_xai.step.grids import Grid, grids
+from lightning_xai.step.grids import Grid, grids, unplaced_grid
 from lightning_xai.step.provenance import Kind, Provenance
 from lightning_xai.step.sources import Arrangement, Source, sources
 from lightning_xai.step.traced import FORWARD
@@ -68,7 +68,33 @@ def align(
         plain = next(iter(provenance.common(forms)), None)
         group = [replace(own, label_values=plain or own.label_values) for own in group]
     group = _distinct(provenance, group)
-    candidates = grids(provenance, [own.label_values for own in group if own.label_values], of_classes)
+    forms = [own.label_values for own in group if own.label_values]
+    candidates = grids(provenance, forms, of_classes)
+    found = _along_a_source(provenance, group, candidates, of_classes, with_classes)
+    found = found or _element_by_element(provenance, group, candidates, with_classes)
+    if found is None and (grid := unplaced_grid(provenance, forms)):
+        found = _along_a_source(provenance, group, [grid], of_classes, with_classes)
+    if found is None and not candidates:
+        raise Misaligned(
+            "Cannot tell which sample each of the step's labels belongs to. Pass Recorder(labels=...), a field or "
+            f"a function of the batch with a row per sample, and {FORWARD}."
+        )
+    if found is None:
+        raise Misaligned(
+            "The step compares several predictions with each label, as for quantiles or for several heads, and "
+            f"computes no metric on one of them. Pass {FORWARD}: one prediction for each label."
+        )
+    return found
+
+
+def _along_a_source(
+    provenance: Provenance,
+    group: Sequence[Comparison],
+    candidates: Sequence[Grid],
+    of_classes: bool,
+    with_classes: bool,
+) -> Aligned | None:
+    """Return the operands on the first grid with which an earlier value of the predictions lines up."""
     for grid in candidates:
         for source in sources(provenance, group, grid.shape, of_classes):
             if all(_is_in_order(provenance, own, source, grid) for own in group):
@@ -78,7 +104,7 @@ def align(
             if all(torch.equal(own.positions, own.cells) for own in found):
                 aligned = Aligned(grid, source.scores(provenance.step), None, source=source)
                 return _with_labels(provenance, group, found, aligned, with_classes)
-    return _element_by_element(provenance, group, candidates, with_classes)
+    return None
 
 
 def fit(provenance: Provenance, group: Sequence[Comparison], labelled: Aligned, of_classes: bool) -> Aligned:
@@ -219,7 +245,7 @@ def _with_labels(
 
 def _element_by_element(
     provenance: Provenance, group: Sequence[Comparison], candidates: Sequence[Grid], with_classes: bool
-) -> Aligned:
+) -> Aligned | None:
     """Record the predictions as they were compared, where no earlier value lines up with the labels."""
     step, found, rows = provenance.step, [], []
     for grid in candidates if not any(own.is_encoded and not own.decides for own in group) else ():
@@ -235,10 +261,7 @@ def _element_by_element(
         if all(_agree(scores[e.cells], own, e.counts) for e, own in zip(found, rows, strict=True)):
             arranged = scores.view(*grid.shape, -1).movedim(-1, 1)
             return _with_labels(provenance, group, found, Aligned(grid, arranged, None), with_classes)
-    raise Misaligned(
-        "The step compares several predictions with each label, as for quantiles or for several heads, and "
-        f"computes no metric on one of them. Pass {FORWARD}: one prediction for each label."
-    )
+    return None
 
 
 def _agree(recorded: Tensor, compared: Tensor, counts: Tensor) -> bool:

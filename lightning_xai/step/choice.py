@@ -28,16 +28,9 @@ def prefer(
     return [own for own in found if not among(own) or wanted(own)]
 
 
-def origin(provenance: Provenance, value: Value) -> Value:
-    """Return the earliest value that a value's elements come from; of a concatenation, its first part's."""
-    while link := provenance.link(value):
-        value = link.sources[0]
-    return value
-
-
 def label_names(provenance: Provenance, own: Comparison) -> frozenset[str]:
     """Return the names of the fields that a comparison's labels come from, without its masks and orders."""
-    return frozenset(map(list_name, origin(provenance, own.labels).fields)) if own.labels else frozenset()
+    return frozenset(map(list_name, provenance.origin(own.labels).fields)) if own.labels else frozenset()
 
 
 def with_users_labels(provenance: Provenance, found: Group) -> Group:
@@ -53,9 +46,11 @@ def with_users_labels(provenance: Provenance, found: Group) -> Group:
     def passes_through(own: Comparison) -> bool:
         assert own.labels is not None and given is not None
         plain = next(value for value in provenance.chain(given) if provenance.kind(value) is not Kind.LAYOUT)
-        return any(value.key == plain.key for value in own.labels.ancestors()) and plain.fields <= origin(
-            provenance, own.labels
-        ).fields | (frozenset() if plain.is_field else own.labels.fields)
+        return any(
+            value.key == plain.key for value in own.labels.ancestors()
+        ) and plain.fields <= provenance.origin(own.labels).fields | (
+            frozenset() if plain.is_field else own.labels.fields
+        )
 
     labelled = [own for own in found if own.labels]
     for test in (passes_through, has_the_numbers) if given else (has_the_numbers,):
@@ -121,7 +116,7 @@ def strongest(provenance: Provenance, found: Group, of_classes: bool) -> Group:
     top = prefer(top, lambda own: own.labels and own.labels.fields, lambda own: own.labels)
     if top and top[0].strength is Strength.MEETING and step.labels:
         top = prefer(
-            top, lambda own: step.labels in origin(provenance, own.labels).fields if own.labels else False
+            top, lambda own: step.labels in provenance.origin(own.labels).fields if own.labels else False
         )
     groups = grouped(provenance, top, of_classes) if top else []
     tests = _TESTS_OF_CLASSES if of_classes else _TESTS_OF_DISTANCES
@@ -176,19 +171,19 @@ def _are_equal(provenance: Provenance, groups: Sequence[Group], of_classes: bool
 
 # Each test keeps the groups, all against the same field of labels, whose first comparison passes it.
 def _is_the_main_output(provenance: Provenance, own: Comparison, rivals: Group) -> bool:
-    return own.strength <= Strength.LOSS and origin(provenance, own.predictions).name in _MAIN_OUTPUTS
+    return own.strength <= Strength.LOSS and provenance.origin(own.predictions).name in _MAIN_OUTPUTS
 
 
 def _is_the_largest(provenance: Provenance, own: Comparison, rivals: Group) -> bool:
     """Deep supervision compares smaller versions of a map beside the one at full size."""
-    sizes = [origin(provenance, other.predictions).shape[-1:] for other in (own, *rivals)]
-    return len(origin(provenance, own.predictions).sides) > 2 and sizes[0] == max(sizes)
+    sizes = [provenance.origin(other.predictions).shape[-1:] for other in (own, *rivals)]
+    return len(provenance.origin(own.predictions).sides) > 2 and sizes[0] == max(sizes)
 
 
 def _has_plain_labels(provenance: Provenance, own: Comparison, rivals: Group) -> bool:
     return (
         own.labels is not None
-        and origin(provenance, own.labels).is_field
+        and provenance.origin(own.labels).is_field
         and not provenance.changes(own.labels)
     )
 
@@ -205,7 +200,7 @@ def _is_not_rescaled_later(provenance: Provenance, own: Comparison, rivals: Grou
 def _unmoved(provenance: Provenance, value: Value) -> Value:
     return next(
         own
-        for own in provenance.chain(value)[:-1] + [origin(provenance, value)]
+        for own in provenance.chain(value)[:-1] + [provenance.origin(value)]
         if provenance.kind(own) not in (*MOVES, Kind.MASK)
     )
 
@@ -223,9 +218,9 @@ def _undoes(provenance: Provenance, later: Comparison, earlier: Comparison) -> b
     for value, start in ((later.predictions, earlier.predictions), (later.labels, earlier.labels)):
         key = _unmoved(provenance, start).key
         if (
-            (end := origin(provenance, value)).function == "sum"
+            (end := provenance.origin(value)).function == "sum"
             and len(end.sides) <= 1
-            and end.key != origin(provenance, start).key
+            and end.key != provenance.origin(start).key
         ):
             calls.append([end.node] * any(own.key == key for own in end.ancestors()))
         elif key in {own.key for own in provenance.chain(value)}:

@@ -137,9 +137,11 @@ class Comparisons:
         return is_value and bool(value.fields or (value.shape and not value.returned))
 
     def _is_prediction(self, value: Any) -> bool:
-        return isinstance(value, Value) and (
-            (value.learned and bool(value.fields)) or (value.returned and not value.fields)
-        )
+        if not isinstance(value, Value) or not value.learned:
+            return isinstance(value, Value) and value.returned and not value.fields
+        return bool(value.fields) or any(
+            own.is_module_output for own in value.ancestors()
+        )  # and no mere weight
 
     def _at(self, node: Node) -> Iterator[Comparison]:
         name, sides = node.function, sorted(node.sources[:3], key=lambda own: not self._is_prediction(own))
@@ -171,8 +173,9 @@ class Comparisons:
     def _meets(self, node: Node, predictions: Value, labels: Value) -> bool:
         """Tell whether a call pairs each prediction with a label, and not with a mask or a statistic."""
         if node.function in ops.POINTWISE - ops.REPLACEMENTS:
-            is_statistic = not self.provenance.chain(labels)[-1].shape
-            is_input = labels.fields <= predictions.fields and self.step.labels not in labels.fields
+            made_of, field = self.provenance.origin(predictions), self.provenance.origin(labels)
+            is_statistic = not field.shape
+            is_input = field.fields <= made_of.fields and self.step.labels not in field.fields
             is_input &= node.function not in ops.DIFFERENCES
             return not (is_statistic or is_input or (labels.count == 1 < predictions.count // self.step.size))
         is_pair = node.function in ("getitem", "setitem", "stack", "masked_select", "index_put")

@@ -25,7 +25,6 @@ from lightning_xai.step.choice import (
     Group,
     grouped,
     label_names,
-    origin,
     prefer,
     several,
     signature,
@@ -76,7 +75,9 @@ class Finder:
     def _is_conclusive(self, own: Comparison) -> bool:
         """Tell whether a comparison is a metric, and not one of merged classes, as in `(grades >= 2)`."""
         is_coarser = own.classes and own.label_values and self.provenance.changes(own.label_values)
-        return own.strength is Strength.METRIC and not (is_coarser and own.decision and not self._is_moved(own))
+        return own.strength is Strength.METRIC and not (
+            is_coarser and own.decision and not self._is_moved(own)
+        )
 
     def find(self) -> Found:
         """Return the step's predictions, or raise `ValueError` with a remedy."""
@@ -110,7 +111,7 @@ class Finder:
         read = {"regression": readings.regression, "segmentation": readings.segmentation}
         result = read.get(self.task, readings.classification)(provenance, group, related, rivals, aligned)
         labelled = next((own for own in (*group, *related, *rivals) if own.labels), None)
-        labels = origin(provenance, labelled.labels) if labelled and labelled.labels else aligned.grid.value
+        labels = provenance.origin(labelled.labels) if labelled and labelled.labels else aligned.grid.value
         fields = aligned.grid.fields if labels is None or aligned.grid.parts else labels.fields
         return replace(result, label_fields=fields, unrelated=self._unrelated(fields))
 
@@ -133,8 +134,8 @@ class Finder:
             later = [
                 replace(own, strength=max(strength, Strength.LOSS))
                 for own in kept
-                if origin(provenance, own.predictions).key in bases
-                or origin(provenance, own.predictions).function == "sum"
+                if provenance.origin(own.predictions).key in bases
+                or provenance.origin(own.predictions).function == "sum"
                 if strength < Strength.LOSS or signature(provenance, own, False) not in compared
             ]
             return distances + later
@@ -186,7 +187,9 @@ class Finder:
             lambda own: not own.decision or own.decision.thresholds is None,
             lambda own: own.strength is Strength.DECISION,
         )
-        if losses and any(own.strength is Strength.DECISION and own.decision and self._is_moved(own) for own in found):
+        if losses and any(
+            own.strength is Strength.DECISION and own.decision and self._is_moved(own) for own in found
+        ):
             found = [own for own in found if own.strength is not Strength.METRIC or self._is_conclusive(own)]
         if dense or sum(own.decides for own in found) < 2:
             return found
@@ -352,7 +355,7 @@ class Finder:
 
     def _at_full_size(self, own: Comparison, grid: Grid) -> Comparison:
         """Return Hugging Face's small logits at the size at which the loss inside the model has compared them."""
-        logits = origin(self.provenance, own.predictions)
+        logits = self.provenance.origin(own.predictions)
         is_small = len(logits.shape) == 4 and len(grid.shape) == 3 and logits.shape[2:] != grid.shape[1:]
         if (
             not is_small

@@ -66,9 +66,20 @@ def grids(provenance: Provenance, labels: Sequence[Value], of_classes: bool) -> 
     if parts := _listed(provenance, labels):
         shape = len(parts), *map(max, zip(*(part.shape for part in parts), strict=True))
         found.append(Grid(shape, torch.arange(len(parts)), len(parts), parts=parts))
-    if len({value.key for value in labels}) == 1 and len(labels[0].sides) <= 2:  # such as two views in one
-        found.append(Grid(labels[0].shape or (1,), None, provenance.step.size, labels[0]))
     return found
+
+
+def unplaced_grid(provenance: Provenance, labels: Sequence[Value]) -> Grid | None:
+    """Return the labels as they are, if the batch has one per sample but their samples cannot be traced.
+
+    So it is where a step repeats them for two views, or draws the queries of an episode.
+    """
+    first = labels[0]
+    if len({value.key for value in labels}) > 1 or any(
+        len(field.sides) > 1 for field in provenance.chain(first)[-1].fields
+    ):
+        return None
+    return Grid(first.shape or (1,), None, provenance.step.size, first)
 
 
 def _rows(provenance: Provenance, value: Value) -> tuple[Tensor, int] | None:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lightning_xai.model.forward import Forward, call_forward
 from lightning_xai.model.inputs import Layout, kind_of, take
-from lightning_xai.model.predictor import Predictor
+from lightning_xai.model.predictor import DETERMINISTIC, Predictor
 from lightning_xai.step.capture.graph import Node, Value
 from lightning_xai.step.capture.operations import BRANCHES, EXITS
 from lightning_xai.step.capture.path import LeftThePath, Path
@@ -178,7 +178,9 @@ class StepModels:
     """Makes a model of each recipe, and checks its route once in a pass."""
 
     def __init__(self, root: nn.Module, precision: Callable[[], AbstractContextManager[Any]]) -> None:
-        self.base = Predictor(_direct_route, root, precision)
+        self.base = Predictor(
+            _direct_route, root, precision, memo={DETERMINISTIC: True}
+        )  # a route is checked
         self._routes: dict[int, Route] = {}
 
     def model(self, recipe: Recipe, found: Found, samples: Any, layout: Layout, rows: Any) -> TaskModel:

@@ -85,6 +85,12 @@ class Provenance:
             self._chains[value] = chain + (self.common(link.sources) if link else [])
         return self._chains[value]
 
+    def origin(self, value: Value) -> Value:
+        """Return the earliest value that a value's elements come from; of a concatenation, its first part's."""
+        while link := self.link(value):
+            value = link.sources[0]
+        return value
+
     def common(self, values: Iterable[Value]) -> list[Value]:
         """Return what the chains of several values have in common, the latest first."""
         first, *others = map(self.chain, values)
@@ -247,7 +253,8 @@ class Provenance:
             flags = next((own for own in node.operands[node.function != "where" :] if own.boolean), None)
             if flags is None or (node.function == "setitem" and node.argument(1) is not flags):
                 return None
-        operands = list(dict.fromkeys(own for own in node.sources if own is not flags and own.fields))
+        operands = list(dict.fromkeys(own for own in node.sources if own is not flags))
+        operands = [own for own in operands if own.fields] or [own for own in operands if own.learned]
         if not operands or sum(own.learned and own.count == value.count for own in operands) > 1:
             return None
         labels = self.step.labels

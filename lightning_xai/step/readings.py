@@ -14,7 +14,7 @@ from lightning_xai.step import scores as checks
 from lightning_xai.step.alignment import Aligned
 from lightning_xai.step.capture import operations as ops
 from lightning_xai.step.capture.graph import Value
-from lightning_xai.step.choice import Group, origin
+from lightning_xai.step.choice import Group
 from lightning_xai.step.comparisons import Comparison, Strength
 from lightning_xai.step.found import Found, Function
 from lightning_xai.step.provenance import Kind, Provenance
@@ -264,7 +264,7 @@ def _rule(
 def _check_levels(provenance: Provenance, loss: Comparison, multilabel: bool) -> None:
     """Refuse a loss on several yes and no that come from one class, unless they are that class, one-hot."""
     if loss.function in ops.BINARY_LOSSES and loss.label_values and not multilabel:
-        field = origin(provenance, loss.label_values)
+        field = provenance.origin(loss.label_values)
         is_spread = loss.label_values.count > field.count or all(
             len(own.sides) <= 1 < len(loss.label_values.sides) for own in field.fields
         )

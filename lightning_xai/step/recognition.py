@@ -4,7 +4,7 @@ from torch import nn
 
 from lightning_xai.step.capture import operations as ops
 from lightning_xai.step.capture.graph import Value
-from lightning_xai.step.choice import label_names, origin
+from lightning_xai.step.choice import label_names
 from lightning_xai.step.comparisons import Comparison, Strength
 from lightning_xai.step.detections import has_detector
 from lightning_xai.step.grids import grids
@@ -70,19 +70,19 @@ def is_dense(provenance: Provenance, own: Comparison) -> bool:
     """Tell whether a comparison has a label for each pixel or token, and not for each sample."""
     candidates = grids(provenance, [own.label_values], False) if own.label_values else []
     if not candidates:
-        return own.labels is not None and len(origin(provenance, own.labels).sides) > 1
+        return own.labels is not None and len(provenance.origin(own.labels).sides) > 1
     sides = [side for side in candidates[0].shape[1:] if side > 1]
     if len(sides) != 1 or own.axis is not None or (own.is_encoded and own.function not in ops.BINARY_LOSSES):
         return bool(sides)
     # One more axis could also have the labels of a multilabel model, or one-hot classes.
-    scores = origin(provenance, own.scores or own.predictions)
+    scores = provenance.origin(own.scores or own.predictions)
     inputs = provenance.step.inputs or max(scores.fields, key=lambda field: field.count, default=scores)
     return len(scores.shape) > 2 and len(inputs.shape) <= 3 and sides[0] in inputs.shape[1:]
 
 
 def reconstructs(provenance: Provenance, own: Comparison) -> bool:
     """Tell whether the labels are what the model was given, and not a later piece of the same series."""
-    if own.labels is None or len(fields := origin(provenance, own.labels).fields) != 1:
+    if own.labels is None or len(fields := provenance.origin(own.labels).fields) != 1:
         return False
     (field,), read = fields, own.predictions.fields
     return (
@@ -184,7 +184,7 @@ def _check_language(provenance: Provenance, found: list[Comparison]) -> None:
             own.labels
             and own.scores
             and own.axis is not None
-            and len(origin(provenance, own.labels).sides) > 1
+            and len(provenance.origin(own.labels).sides) > 1
         ):
             width = own.scores.shape[own.axis]
             if (width in sizes and width >= _LEAST_VOCABULARY) or own.labels.fields == own.scores.fields == {

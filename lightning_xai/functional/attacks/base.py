@@ -17,6 +17,7 @@ from lightning_xai.model.devices import constant, fetch
 from lightning_xai.model.gradients import input_gradient
 from lightning_xai.model.inputs import Layout, widen
 from lightning_xai.model.pixels import PixelSpace
+from lightning_xai.model.predictor import DETERMINISTIC
 from lightning_xai.model.speedups.tuning import tuned
 from lightning_xai.records.cells import html_table, in_notebook
 from lightning_xai.records.columns import id_keys, scramble, to_numpy
@@ -27,6 +28,7 @@ from lightning_xai.stats.intervals import rate
 from lightning_xai.tasks.base import TaskModel
 
 Norm = Literal["inf", "l2"]
+_RECHECKED_ROWS = 4  # a coin toss per sample then shows 15 times in 16
 _USUAL_LEVELS = (1, 2, 4, 8)  # of 255
 
 
@@ -181,6 +183,18 @@ class AttackedBatch:
         self.task, self._like = model.task, torch.empty(0)
         self.clean, self.direction, self.loss, self.slope = self.ascent(self.everyone, self.inputs)
         self.labels = self.task.fitted(self.labels, self._like)
+        if DETERMINISTIC not in model.memo:
+            self._check_determinism()
+
+    def _check_determinism(self) -> None:
+        """Refuse a random model: an attack keeps each sample's worst answer, and would find mere bad luck."""
+        rows = slice(len(self._like))
+        if not self._model.agree(self._model.rows(rows)(self.inputs[rows].clone()), self._like):
+            raise ValueError(
+                "The model gives other outputs when it is asked again, so an attack would count its bad luck as "
+                "a weakness. Make it deterministic: fix its noise, or average its outputs over fixed draws."
+            )
+        self._model.memo[DETERMINISTIC] = True
 
     def read(self, values: Any) -> Any:
         """Return values on the host. The first time, the inputs are checked in the same move."""
@@ -194,7 +208,7 @@ class AttackedBatch:
         return values
 
     def _clean_loss(self, rows: Tensor, logits: Tensor) -> Tensor:
-        self._like = logits[:1].detach()
+        self._like = self._like if len(self._like) else logits[:_RECHECKED_ROWS].detach()
         self.task.check_labels(self.task.fitted(self._given, logits), logits)
         return self.task.attack_loss(logits, self.task.fitted(self.labels[rows], logits))
 

@@ -37,6 +37,7 @@ from lightning_xai.stats.intervals import Estimate, check_confidence
 from lightning_xai.tasks.base import TaskName
 from lightning_xai.tasks.classification.labels import as_classes
 from lightning_xai.tasks.detection.boxes import detections
+from lightning_xai.tasks.segmentation.masks import plain_masks
 from lightning_xai.tasks.wrapping import task_named
 
 DEFAULT_MIN_COUNT = 10
@@ -144,6 +145,8 @@ def _results(
             f"`predictions` must have the shape of `labels`, {tuple(truth.shape)}. Of logits, pass their "
             "argmax."
         )
+    if name == "segmentation":
+        predicted, truth = plain_masks(predicted, truth, class_names is not None)
     highest = max(int(truth.max()), int(predicted.max()), 1) if name == "segmentation" else 0
     classes = highest + 1 if class_names is None else len(class_names)
     size = max(_VALUES_AT_ONCE // truth[0].numel(), 1)

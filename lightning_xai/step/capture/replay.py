@@ -83,7 +83,7 @@ def first_faithful(
         ValueError: If none does. Its text is a clause that says why.
     """
     rows = list(range(len(expected)))[len(expected) > 1 :][: min(_CHECKED_ROWS, max(len(expected) - 2, 1))]
-    rows *= 1 + (len(expected) == 2)  # with the stranger, never as many as the recorded batch had
+    rows *= 1 + (len(expected) <= 2)  # so that two rows are compared, and the batch's size is a new one
 
     def agrees(route: Route, batch: Any, rows: list[int], compared: int) -> bool:
         found = replace(model.rows(rows), call=partial(route, model.module))(batch)

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 # Each pattern is searched in a name's words, joined by spaces. The first one that is found decides.
 _FAMILIES = {
     "loss": r"\b(loss|nll|criterion)\b",
-    "map": r"\b(map|mean average precision|m ?ap ?\d*|ap ?(50|0 5))\b",
+    "map_50": r"\bm? ?ap (at )?(50|0 5)\b(?! (0 )?95)",
+    "map": r"\b(m ?ap|mean average precision|ap (50|0 5) (0 )?95)\b",
     "ranking": r"\b(auroc|auc|auprc|ap|average precision|calibration|ece|hinge|curve|roc)\b",
     "top_k": r"\b(top|acc|accuracy|prec) (at )?([2-9]|10)\b|\btop ?k\b",
     "accuracy": r"\b(acc|accuracy|[abm]acc|oa|top 1|prec 1|pix ?acc)\b",

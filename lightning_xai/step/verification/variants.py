@@ -48,6 +48,7 @@ class Variants:
         self.ledgers, self.batches = ledgers, batches
         self.task = "multilabel" if len(ledgers) > 1 else ledger.task(ledgers[0])
         self._count = len(ledgers[0])
+        self._usual: dict[str, float] = {}
         self._known: dict[str, np.ndarray] = {}
 
     @cached_property
@@ -60,7 +61,11 @@ class Variants:
 
     def usual(self, family: str) -> float:
         """Return a metric as we report it, or NaN if the task has no such metric."""
-        return float(next(self._values(family, whole_only=True), np.array([np.nan])).flat[0])
+        if family not in self._usual:
+            self._usual[family] = float(
+                next(self._values(family, whole_only=True), np.array([np.nan])).flat[0]
+            )
+        return self._usual[family]
 
     def all(self, family: str) -> np.ndarray:
         """Return the values of all variants of a metric."""
@@ -97,11 +102,12 @@ class Variants:
     def _per_group(self, family: str, members: csr_array) -> Iterator[np.ndarray]:
         """Yield (groups,) or (groups, variants) values of a metric, the one that we report first."""
         if self.task == "detection":
-            if family == "map" and members.shape[0] * self._count <= _MOST_CELLS // 10:
+            if family in ("map_50", "map") and members.shape[0] * self._count <= _MOST_CELLS // 10:
                 results = results_of(self.ledgers[0])
                 groups = (np.unique(rows) for rows in np.split(members.indices, members.indptr[1:-1]))
                 found = [results.without(rows, np.zeros(len(rows), int), 1) for rows in groups]
-                yield np.array([[own["map_50"][-1], own["map"][-1]] for own in found])
+                yield np.array([own[family][-1] for own in found])
+                yield np.array([own["map_50"][-1] for own in found])  # which Pascal VOC calls mAP
         elif self.task == "regression":
             yield from self._errors(family, members)
         elif family == "loss" and self.task == ledger.CLASSIFICATION:

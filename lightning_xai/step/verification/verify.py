@@ -3,30 +3,32 @@
 import math
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import torch
 from torch import Tensor
 
 from lightning_xai.records import ledger
 from lightning_xai.records.results.tasks import results_of
 from lightning_xai.records.verification import Verification
-from lightning_xai.step.verification.claims import LoggedScalar, family_of, is_qualified, words_of
+from lightning_xai.step.verification.claims import LoggedScalar, family_of, is_qualified
 from lightning_xai.step.verification.variants import Variants
 from lightning_xai.step.verification.watch import UpdatedMetric
 
 _OTHER = "other"  # the family of a torchmetrics class that we do not compute ourselves, such as kappa
 _OF_CLASSES = ("accuracy", "iou", "f1", "precision", "recall", _OTHER)
+_MAPS = ("map_50", "map")
 # The families that can contradict us, in tiers. Only the first tier of which the module has a metric counts,
 # and each of its groups needs a match. An MSE is often the loss on scaled targets, and R² ignores the scale.
 _DECISIVE: dict[str, list[list[tuple[str, ...]]]] = {
     "regression": [[("mae",), ("rmse",)], [("mse",)], [("r2", _OTHER)]],
-    "detection": [[("map",)]],
+    "detection": [[_MAPS]],
 }
 # What a scalar may be whose name says nothing.
-_UNNAMED = {"regression": ("mae", "rmse", "mse", "r2"), "detection": ("map",)}
+_UNNAMED = {"regression": ("mae", "rmse", "mse", "r2"), "detection": ()}
 _TITLES = {
     "iou": "IoU",
     "f1": "F1 (Dice)",
@@ -35,6 +37,7 @@ _TITLES = {
     "mse": "MSE",
     "r2": "R²",
     "map": "mAP",
+    "map_50": "mAP@0.5",
 }
 # The rounding of float32: that of one share, and what each batch adds to a running mean.
 _SHARE_ROUNDING, _ROUNDING_PER_BATCH = 2e-6, 1e-7
@@ -77,6 +80,12 @@ class Verifier:
     def verify(self, scalars: Sequence[LoggedScalar], metrics: Sequence[UpdatedMetric]) -> Verification:
         """Return the outcome. Metric objects are computed only where the scalars leave it open."""
         outcomes = list(filter(None, map(self._of_scalar, scalars)))
+        if any(family_of_metric(metric) in _MAPS for metric in metrics):
+            # With the wide tolerance of mAP, a rare variant could match by chance. The object is exact.
+            outcomes = [
+                replace(own, matches=own.matches and abs(own.theirs - own.ours) <= _MAP_ROUNDING)
+                for own in outcomes
+            ]  # type: ignore[operator]
         logged_as = {id(scalar.metric): scalar.name for scalar in scalars}
         tiers = _DECISIVE.get(self.variants.task, [[_OF_CLASSES]])
         for metric in metrics:
@@ -96,7 +105,7 @@ class Verifier:
 
     def verify_named(self, scalar: LoggedScalar) -> Verification:
         """Return the outcome for the one scalar that the user has chosen."""
-        families = [*_UNNAMED.get(self.variants.task, (*_OF_CLASSES, "top_k", "loss"))]
+        families = [*(_UNNAMED.get(self.variants.task, (*_OF_CLASSES, "top_k", "loss")) or _MAPS)]
         families = [named] if (named := family_of(scalar.name)) in families and named != "loss" else families
         family = next((own for own in families if self._is_a_variant(scalar.value, own, True)), None)
         shown = family or families[0]
@@ -105,16 +114,14 @@ class Verifier:
 
     def _of_scalar(self, scalar: LoggedScalar) -> _Outcome | None:
         family, value = family_of(scalar.name), scalar.value
-        if not math.isfinite(value) or (family == "map" and value < 0):  # torchmetrics' undefined mAP is -1
+        if not math.isfinite(value) or (family in _MAPS and value < 0):  # torchmetrics' undefined mAP is -1
             return None
         if family not in (None, "loss"):
             if math.isnan(ours := self.variants.usual(family)):
                 return None
             binding = scalar.is_mean and not is_qualified(scalar.name, self.class_names)
-            if family == "map" and not {"50", "5"} & set(words_of(scalar.name)):
-                ours = float(self.variants.all(family)[1])
             matches = self._is_a_variant(value, family, True)
-            percent = 100 if family in (*_OF_CLASSES, "map") and value > 1 else 1
+            percent = 100 if family in (*_OF_CLASSES, *_MAPS) and value > 1 else 1
             return _Outcome(scalar.name, family, matches, binding, value, percent * ours)
         if value.is_integer() or (family == "loss" and self.variants.task != "regression"):
             return None  # a count could match by chance, and a cross-entropy says nothing of the decision
@@ -128,8 +135,8 @@ class Verifier:
         is_share = family not in ("mae", "rmse", "mse", "loss")
         tolerance = _ROUNDING_PER_BATCH * len(self.variants.batches)
         tolerance += _SHARE_ROUNDING if is_share and family != "r2" else _ERROR_ROUNDING
-        if is_named and (self.half_precision or family == "map"):
-            tolerance = _MAP_ROUNDING if family == "map" else _HALF_ROUNDING
+        if is_named and (self.half_precision or family in _MAPS):
+            tolerance = _MAP_ROUNDING if family in _MAPS else _HALF_ROUNDING
         for scale in (1, 100) if is_share and value > 1 else (1,):
             slack = tolerance * (scale if is_share else abs(value)) + 1e-12
             rounded = [
@@ -150,7 +157,7 @@ class Verifier:
             except Exception:  # a metric's own code can fail in any way, and then it says nothing
                 return None
             if family == "map" and isinstance(theirs, Mapping):
-                theirs = theirs["map_50" if theirs["map_50"] >= 0 else "map"]
+                return self._of_detection_metric(updated, name, theirs)
             results = list(self._fed_copies(updated, family))
         number = _as_number(theirs)
         tolerance = _HALF_ROUNDING if self.half_precision else _ERROR_ROUNDING
@@ -162,10 +169,25 @@ class Verifier:
             return None
         is_loss = "loss" in (family, family_of(name))
         known = family != _OTHER or type(updated.metric).__module__.startswith("torchmetrics.")
-        binding = (
-            known and not is_qualified(name, self.class_names) and not (family == "map" and number == -1)
-        )
+        binding = known and not is_qualified(name, self.class_names)
         return _Outcome(name, "loss" if is_loss else family, matches, binding, number, ours)
+
+    def _of_detection_metric(
+        self, updated: UpdatedMetric, name: str, result: Mapping[str, Tensor]
+    ) -> _Outcome | None:
+        family = next((own for own in _MAPS if float(result.get(own, -1)) >= 0), None)
+        if family is None:
+            return None
+        theirs, ours = float(result[family]), self.variants.usual(family)
+        matches = abs(theirs - ours) <= _MAP_ROUNDING
+        for rows in (
+            self.variants.populations if "segm" not in getattr(updated.metric, "iou_type", ()) else ()
+        ):
+            if not matches:  # the metric has other overlaps than ours, or one rank's share of the images
+                (metric := updated.fresh_copy()).box_format = "xyxy"  # type: ignore[assignment]
+                metric.update(*_stored_boxes(self.variants.ledgers[0].take(rows)))
+                matches = abs(float(metric.compute()[family]) - theirs) <= _ERROR_ROUNDING
+        return _Outcome(name, family, matches, not is_qualified(name, ()), theirs, ours)
 
     def _fed_copies(self, updated: UpdatedMetric, family: str) -> Iterator[Any]:
         """Yield the results of fresh copies that were given our predictions, where the ledger has them."""
@@ -207,6 +229,20 @@ def _stored_pairs(variants: Variants, family: str) -> Iterator[tuple[Tensor, Ten
             yield predictions.clamp_min(0), labels
         elif labels.max() <= 1 and predictions.max() <= 1:
             yield confidence.where(predictions == 1, 1 - confidence), labels
+
+
+def _stored_boxes(rows: pa.Table) -> Iterator[list[dict[str, Tensor]]]:
+    """Yield a ledger's detections and then its objects, as torchmetrics takes them."""
+    for group, key, name in (("boxes", "scores", "score"), ("objects", "iscrowd", "crowd")):
+        columns = (rows[f"{group}/{own}"].to_pylist() for own in ("x1", "y1", "x2", "y2", "class", name))
+        yield [
+            {
+                "boxes": torch.tensor(corners).T,
+                "labels": torch.tensor(classes).long(),
+                key: 1 * torch.tensor(more),
+            }
+            for *corners, classes, more in zip(*columns, strict=True)
+        ]
 
 
 def _has_a_real_match(outcomes: Sequence[_Outcome]) -> bool:
