@@ -166,8 +166,8 @@ def events(log_dir):
 
 
 def figures(scalars):
-    """Our scalars, without the timings."""
-    return {name: value for name, value in scalars.items() if "/" in name and not name.endswith("seconds")}
+    """Our scalars, without the timings and the comparison with the module's own."""
+    return {n: value for n, value in scalars.items() if "/" in n and not n.endswith(("seconds", "verified"))}
 
 
 def column(table, name):

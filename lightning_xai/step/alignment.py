@@ -100,7 +100,10 @@ def _along_a_source(
             if all(_is_in_order(provenance, own, source, grid) for own in group):
                 return _in_order(provenance, group, grid, source, with_classes)
             known, cells = {source.value.key: source.positions()}, grid.seeds()
-            found = [_elements(provenance, own, known, cells) for own in group]
+            try:
+                found = [_elements(provenance, own, known, cells) for own in group]
+            except LookupError:  # the source has only one part of what the step has joined
+                continue
             if all(torch.equal(own.positions, own.cells) for own in found):
                 aligned = Aligned(grid, source.scores(provenance.step), None, source=source)
                 return _with_labels(provenance, group, found, aligned, with_classes)
@@ -251,17 +254,28 @@ def _element_by_element(
     for grid in candidates if not any(own.is_encoded and not own.decides for own in group) else ():
         cells, found, rows = grid.seeds(), [], []
         for own in group:
-            value = own.scores or own.predictions
-            source = Source(value, Arrangement(own.axis, ()))
-            found.append(elements := _elements(provenance, own, {value.key: source.positions()}, cells))
-            content = widen(step.content(value))
-            content = content[..., None] if own.axis is None else content.movedim(own.axis, -1)
-            rows.append(content.reshape(-1, content.shape[-1])[elements.positions])
+            known, table = dict[int, Tensor](), []
+            for value in _parts(provenance, own):
+                start = sum(map(len, table))
+                known[value.key] = start + Source(value, Arrangement(own.axis, ())).positions()
+                content = widen(step.content(value))
+                content = content[..., None] if own.axis is None else content.movedim(own.axis, -1)
+                table.append(content.reshape(-1, content.shape[-1]))
+            found.append(elements := _elements(provenance, own, known, cells))
+            rows.append(torch.cat(table)[elements.positions])
         scores = _scattered(grid.count, found, rows)
         if all(_agree(scores[e.cells], own, e.counts) for e, own in zip(found, rows, strict=True)):
             arranged = scores.view(*grid.shape, -1).movedim(-1, 1)
             return _with_labels(provenance, group, found, Aligned(grid, arranged, None), with_classes)
     return None
+
+
+def _parts(provenance: Provenance, own: Comparison) -> list[Value]:
+    """Return a comparison's scores: one value, or one for each decision whose classes the step has joined."""
+    if own.decision is None or own.scores is None or own.scores in provenance.chain(own.predictions):
+        return [own.scores or own.predictions]
+    links = (provenance.link(value) for value in provenance.between(own.predictions))
+    return [link.sources[0] for link in links if link and link.kind is Kind.DECISION]
 
 
 def _agree(recorded: Tensor, compared: Tensor, counts: Tensor) -> bool:

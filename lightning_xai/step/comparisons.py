@@ -109,16 +109,31 @@ class Comparisons:
     def with_labels(self) -> list[Comparison]:
         """Return the places at which the step has used the labels."""
         found: list[Comparison] = []
+        products: set[Value] = set()  # of classes and flags, which may be the labels or a mask
         for node in self.step.trace.nodes:
-            if self.errors.isdisjoint(node.sources):
-                self._note_decision(node)
-                found += (own := list(self._at(node)))
-                if node.function not in ops.PRODUCTS and any(c.strength >= Strength.LOSS for c in own):
-                    self.errors.update(node.outputs)
-            else:
+            continues = bool(node.outputs) and self.provenance.link(node.outputs[0]) if products else None
+            if not self.errors.isdisjoint(node.sources) or (
+                not continues and products.intersection(node.sources)
+            ):
                 self.errors.update(node.outputs)
+                continue
+            self._note_decision(node)
+            found += (own := list(self._at(node)))
+            if any(comparison.strength >= Strength.LOSS for comparison in own):
+                (
+                    products if node.function in ops.PRODUCTS and self._may_be_a_mask(own[0]) else self.errors
+                ).update(node.outputs)
+            elif products.intersection(node.sources):
+                products.update(node.outputs)
         found += filter(None, map(self._in_metric, self.step.trace.metrics))
         return self._with_names(_without_preparations(found, self))
+
+    def _may_be_a_mask(self, own: Comparison) -> bool:
+        """Tell `classes * valid` and `flags & (y != 255)` from `flags & (y == 2)` and `classes * y`."""
+        assert own.labels is not None
+        calls = {value.function for value in self.provenance.between(own.labels)}
+        is_labels = self.step.labels in self.provenance.origin(own.labels).fields
+        return not calls & {"eq", "one_hot"} and (not is_labels or bool(calls & {"ne", "ge", "lt", "isnan"}))
 
     def _note_decision(self, node: Node) -> None:
         behind = frozenset[Decision]().union(*(self.behind.get(source, ()) for source in node.sources))
@@ -277,10 +292,9 @@ class Comparisons:
         return value
 
     def _with_decision(self, found: Comparison, classes: Value) -> Comparison:
-        chain = self.provenance.chain(classes)
-        made = next((own for own in chain if self.provenance.kind(own) is Kind.DECISION), chain[-1])
-        if made not in self.behind and (link := self.provenance.link(made)) and link.kind in MOVES:
-            made = next(filter(self.behind.__contains__, self.provenance.between(made)[::-1]), made)
+        made = classes
+        while (link := self.provenance.link(made)) and link.kind is not Kind.DECISION:
+            made = link.sources[0]  # of classes that were decided sample by sample and joined, the first
         decisions = self.behind.get(made, frozenset())
         if len(decisions) != 1:
             return replace(found, scores=None, classes=classes)

@@ -35,7 +35,7 @@ from lightning_xai.step.comparisons import Comparison, Comparisons, Strength
 from lightning_xai.step.detections import find_detections
 from lightning_xai.step.found import Found
 from lightning_xai.step.grids import Grid
-from lightning_xai.step.provenance import MOVES, Kind, Provenance
+from lightning_xai.step.provenance import Kind, Provenance
 from lightning_xai.step.recognition import (
     config_value,
     hidden_loss,
@@ -56,6 +56,7 @@ class Finder:
     """
 
     def __init__(self, step: TracedStep) -> None:
+        _assume_a_model(step)
         self.step, self.provenance = step, Provenance(step)
         self._listing = listing = Comparisons(self.provenance)
         task = step.options.task or step.known.get("task")
@@ -205,8 +206,7 @@ class Finder:
 
     def _is_moved(self, own: Comparison) -> bool:
         assert own.classes is not None and own.decision is not None
-        steps = self.provenance.between(own.classes, own.decision.result)
-        return all(self.provenance.kind(value) in MOVES for value in steps)
+        return self.provenance.only_moves(own.classes, own.decision.result)
 
     def _is_a_prediction(self, own: Comparison, losses: Group) -> bool:
         """Tell whether classes that the step has kept are predictions, and not a flag or another model's."""
@@ -388,6 +388,18 @@ class Finder:
                 )
                 found.update([name] * (is_soft or fields.isdisjoint(value.fields)))
         return frozenset(found)
+
+
+def _assume_a_model(step: TracedStep) -> None:
+    """Where a step uses no weights, count all that it computes from the inputs as the model's work."""
+    nodes = step.trace.nodes
+    if not any(value.learned for node in nodes for value in node.outputs):
+        for node in nodes:
+            computes = node.function not in ops.CONVERSIONS | ops.SLICINGS | ops.PERMUTATIONS
+            for value in node.outputs:
+                value.learned = any(own.learned for own in node.sources) or (
+                    computes and step.inputs in value.fields
+                )
 
 
 def _outputs(value: Value) -> set[int]:

@@ -107,6 +107,12 @@ class Provenance:
                 waiting += self._links[current].sources  # type: ignore[union-attr]
         return list(found)
 
+    def only_moves(self, value: Value, source: Value) -> bool:
+        """Tell whether a value holds nothing but elements of a source; of a concatenation, its first part does."""
+        while value is not source and (link := self.link(value)) and link.kind in MOVES:
+            value = link.sources[0]
+        return value is source
+
     def keeps_order(self, value: Value, source: Value) -> bool:
         """Tell whether a value has all positions of its source in the same order, so that no index is needed."""
         for current in self.between(value, source):
@@ -123,8 +129,8 @@ class Provenance:
     def indices(self, value: Value, known: dict[int, Tensor]) -> Tensor:
         """Return each element's index, given those of earlier values by their key. `known` is added to."""
         if value.key not in known:
-            link = self.link(value)
-            assert link is not None
+            if (link := self.link(value)) is None:
+                raise LookupError("Some of its elements come from elsewhere.")
             sources = {source: self.indices(source, known) for source in link.sources}
             known[value.key] = self._follow(value, link, sources)
         return known[value.key]

@@ -9,7 +9,7 @@ from lightning_xai.step.capture import operations as ops
 from lightning_xai.step.capture.graph import Value
 from lightning_xai.step.comparisons import Comparison
 from lightning_xai.step.decisions import SORTS, Decision
-from lightning_xai.step.provenance import MOVES, Kind, Provenance
+from lightning_xai.step.provenance import Kind, Provenance
 from lightning_xai.tasks.classification.rules import Rule
 
 
@@ -62,10 +62,9 @@ class _Reader:
         between = [value for value in between if decision.result in value.ancestors(self._is_earlier)]
         selections = [value for value in between if provenance.kind(value) in (Kind.SELECTION, Kind.MASK)]
         self.classes = provenance.link(selections[-1]).sources[0] if selections else classes  # type: ignore[union-attr]
-        later = provenance.between(classes, self.classes)
+        later = between[: between.index(selections[-1])] if selections else []
         self.is_changed_later = any(provenance.kind(value) is Kind.CHANGE for value in later)
-        steps = provenance.between(self.classes, decision.result)
-        self.is_moved = all(provenance.kind(value) in MOVES for value in steps)
+        self.is_moved = provenance.only_moves(self.classes, decision.result)
         self.is_plain = self.is_moved and self.classes.count == decision.result.count
         if decision.axis is not None:
             self.width = source.shape[decision.axis]

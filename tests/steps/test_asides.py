@@ -62,7 +62,7 @@ def abstain(m, x, y):
 
 def stored_and_used(m, x, y):
     m.kept.append((p := m.one(x)[:, 0].sigmoid().numpy(), labels := y.numpy()))
-    m.log("accuracy", float(accuracy_score(labels % 2, p > 0.2)))
+    m.log("share", float(accuracy_score(labels % 2, p > 0.2)))
 
 
 UNFOLLOWED = [

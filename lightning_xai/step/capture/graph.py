@@ -195,8 +195,6 @@ class Trace:
         """Work out what each value is computed from."""
         for value in self.fields:
             value.fields, value.key = frozenset([value]), hash(("field", value.name))
-        if not any(learns(node.call) for node in self.nodes if node.is_module):
-            learns = _is_no_loss  # a model can lack weights
         left = float("inf")  # when something learned first left torch
         for node in self.nodes:
             self._outside(node.operands, left)
@@ -233,11 +231,6 @@ class Trace:
             node.outputs = []
         for part in vars(self).values():
             part.clear()
-
-
-def _is_no_loss(module: nn.Module) -> bool:
-    """Tell a model without weights from a loss."""
-    return "loss" not in type(module).__name__.lower()
 
 
 def leaf_key(leaf: Any) -> Any:

@@ -117,8 +117,8 @@ class ScoreWatch(TorchFunctionMode):
         if args and name in (*SOFTMAXES, *SIGMOIDS):
             self._last = (args[0], result, name in SIGMOIDS)
         self.left_torch |= name in ("numpy", "__array__", "tolist")
-        if name.strip("_") in _ONE_SIDED or name.strip("_") in _LINEAR:
-            self.is_one_sided = name.strip("_") in _ONE_SIDED
+        is_layer = name.strip("_") in _LINEAR and any(isinstance(own, torch.nn.Parameter) for own in args)
+        self.is_one_sided = name.strip("_") in _ONE_SIDED or (self.is_one_sided and not is_layer)
         return result
 
     def logits_behind(self, scores: Tensor, each: bool = False) -> Tensor | None:
