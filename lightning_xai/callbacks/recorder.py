@@ -69,10 +69,10 @@ class Recorder(HookHost):
             F1. For a score that is neither a logit nor a probability, such as a distance, the score above
             which a sample is positive.
         prior: A weight for each class, by which the module multiplies the probabilities before it decides,
-            where it does so at the end of the epoch or in NumPy. Adding `b` to a logit is a weight of `exp(b)`.
-        unscale: How a regressor's module brings its predictions and labels to their real units, where it does
-            so at the end of the epoch or in NumPy: a (mean, std) pair, a fitted scaler with `inverse_transform`,
-            or a function of a (samples, outputs) tensor.
+            if it does so at the end of the epoch or in NumPy. Adding `b` to a logit is a weight of `exp(b)`.
+        unscale: How a regressor's module brings its predictions and labels to their real units, if it does
+            so at the end of the epoch or in NumPy: a (mean, std) pair, a fitted scaler with
+            `inverse_transform`, or a function of a (samples, outputs) tensor.
         ignore_index: A label to leave out, beside -100. By default that of the step's loss or metric.
         verify: Whether to compare our metrics with the module's own after each pass, or the name of the one
             scalar of the module to compare with. A contradiction fails every gate on our predictions.
@@ -266,7 +266,8 @@ def _thresholds(threshold: Any, labels: int) -> tuple[float, ...] | None:
     values = to_numpy(threshold).reshape(-1)
     if values.dtype.kind not in "fi" or len(values) not in (1, labels) or not np.isfinite(values).all():
         raise ValueError(
-            f"`threshold` must be one number, or with `multilabel` one for each of `class_names`; got {threshold!r}."
+            "`threshold` must be one number, or with `multilabel` one for each of `class_names`; "
+            f"got {threshold!r}."
         )
     return tuple(values.astype(float).tolist())
 

@@ -51,7 +51,8 @@ def _classes(dataset: Any) -> list[str] | None:
 def survivors(loader: Any, indices: Sequence[int]) -> np.ndarray:
     """Return the places among some indices of the samples that a loader's `collate_fn` does not drop.
 
-    Each is loaded again from a copy of the dataset, and collated alone. A dropped one leaves nothing, or an error.
+    Each is loaded again from a copy of the dataset, and collated alone. One that is dropped gives nothing, or
+    raises an error.
     """
     kept = []
     if not hasattr(loader.dataset, "__del__"):  # the end of a copy would close the original's files
@@ -63,7 +64,7 @@ def survivors(loader: Any, indices: Sequence[int]) -> np.ndarray:
 
 
 def _loading_copy(dataset: Any, **further: Any) -> Any:
-    """Return a copy to load from, which moves none of the dataset's generators and leaves no file open in it."""
+    """Return a copy to load from, so that the dataset's own generators and open files stay as they are."""
     copied = copy.copy(dataset)
     own = getattr(dataset, "__dict__", {})
     stateful = further | {

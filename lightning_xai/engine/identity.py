@@ -83,8 +83,8 @@ class Order:
             self._apart = size != items
         elif self._indices is not None and not self._has_ids and self._is_shifted(items, size):
             raise ValueError(
-                "The loader's `collate_fn` drops samples, and we cannot tell which, so a sample's place is not its "
-                "index in the dataset. Put an id into each sample, and pass Recorder(ids=...)."
+                "The loader's `collate_fn` drops samples, and we cannot tell which, so a sample's place is "
+                "not its index in the dataset. Put an id into each sample, and pass Recorder(ids=...)."
             )
         self._was_short |= size < items
         positions = self._rank + self._ranks * (self._seen + rows)
@@ -103,7 +103,7 @@ class Order:
         return self._was_short and size == items == self._batches.batch_size if self._apart else size < items
 
     def _kept_by_collate(self, items: int, size: int) -> np.ndarray | None:
-        """Return which of the next items are in a batch that has fewer samples, or None if that does not show."""
+        """Return which of the next items a smaller batch has kept, or None if we cannot tell."""
         if self._has_ids or self._indices is None:
             return None if self._apart is None else np.arange(size)
         positions = (self._rank + self._ranks * (self._items + np.arange(items))) % len(self._indices)

@@ -246,8 +246,8 @@ class StepReader:
         )
         if not (is_declared or is_shown or (is_promised and logits.shape[1] > 1)):
             raise ValueError(
-                "Without labels, nothing says whether the step's numbers are logits or quantities. For logits, "
-                "pass Recorder(task='classification')."
+                "Without labels, nothing says whether the step's numbers are logits or quantities. "
+                "For logits, pass Recorder(task='classification')."
             )
         return (task.decide(logits) if predicted is None else predicted).clamp_min(0)
 
@@ -266,7 +266,7 @@ def _batch_size(trace: Trace, before: BatchCopy) -> int:
         if (
             picked.count
             and not has_fields
-            and (picked is before.labels and not lengths or is_images)
+            and ((picked is before.labels and not lengths) or is_images)
             and all(item is not None for item in items)
         ):
             return picked.count

@@ -97,7 +97,7 @@ class Predictor:
         return replace(self, layout=layout), layout.standard(batch)
 
     def reads_tokens(self, batch: Tensor) -> bool:
-        """Tell whether a batch is a matrix of integers, or several texts per sample for a model's embedding."""
+        """Tell whether a batch is a matrix of integers, or has several sequences of token ids per sample."""
         if (
             kind_of(batch) != "signals"
             or batch.dtype not in (torch.int32, torch.int64)

@@ -52,7 +52,7 @@ class Aligned:
 
 @dataclass(frozen=True)
 class _Elements:
-    """For each compared element: its position among the predictions and in the grid, and whether it counts."""
+    """Each compared element's position among the predictions and in the grid, and whether it counts."""
 
     positions: Tensor
     cells: Tensor
@@ -76,13 +76,13 @@ def align(
         found = _along_a_source(provenance, group, [grid], of_classes, with_classes)
     if found is None and not candidates:
         raise Misaligned(
-            "Cannot tell which sample each of the step's labels belongs to. Pass Recorder(labels=...), a field or "
-            f"a function of the batch with a row per sample, and {FORWARD}."
+            "Cannot tell which sample each of the step's labels belongs to. Pass Recorder(labels=...), a "
+            f"field or a function of the batch with a row per sample, and {FORWARD}."
         )
     if found is None:
         raise Misaligned(
-            "The step compares several predictions with each label, as for quantiles or for several heads, and "
-            f"computes no metric on one of them. Pass {FORWARD}: one prediction for each label."
+            "The step compares several predictions with each label, as for quantiles or for several heads, "
+            f"and computes no metric on one of them. Pass {FORWARD}: one prediction for each label."
         )
     return found
 
@@ -250,11 +250,11 @@ def _element_by_element(
     provenance: Provenance, group: Sequence[Comparison], candidates: Sequence[Grid], with_classes: bool
 ) -> Aligned | None:
     """Record the predictions as they were compared, where no earlier value lines up with the labels."""
-    step, found, rows = provenance.step, [], []
+    step = provenance.step
     for grid in candidates if not any(own.is_encoded and not own.decides for own in group) else ():
-        cells, found, rows = grid.seeds(), [], []
+        cells, found, rows = grid.seeds(), list[_Elements](), list[Tensor]()
         for own in group:
-            known, table = dict[int, Tensor](), []
+            known, table = dict[int, Tensor](), list[Tensor]()
             for value in _parts(provenance, own):
                 start = sum(map(len, table))
                 known[value.key] = start + Source(value, Arrangement(own.axis, ())).positions()

@@ -34,7 +34,7 @@ def label_names(provenance: Provenance, own: Comparison) -> frozenset[str]:
 
 
 def with_users_labels(provenance: Provenance, found: Group) -> Group:
-    """Return the comparisons that `Recorder(labels=...)` picks. If it picks none, its labels replace theirs."""
+    """Return the comparisons that `Recorder(labels=...)` picks, or else all of them with its labels."""
     step, given = provenance.step, provenance.step.labels
     assert step.read_labels is not None
 
@@ -46,11 +46,8 @@ def with_users_labels(provenance: Provenance, found: Group) -> Group:
     def passes_through(own: Comparison) -> bool:
         assert own.labels is not None and given is not None
         plain = next(value for value in provenance.chain(given) if provenance.kind(value) is not Kind.LAYOUT)
-        return any(
-            value.key == plain.key for value in own.labels.ancestors()
-        ) and plain.fields <= provenance.origin(own.labels).fields | (
-            frozenset() if plain.is_field else own.labels.fields
-        )
+        fields = provenance.origin(own.labels).fields if plain.is_field else own.labels.fields
+        return plain.fields <= fields and any(value.key == plain.key for value in own.labels.ancestors())
 
     labelled = [own for own in found if own.labels]
     for test in (passes_through, has_the_numbers) if given else (has_the_numbers,):
@@ -127,8 +124,9 @@ def strongest(provenance: Provenance, found: Group, of_classes: bool) -> Group:
     if not groups or top[0].strength <= Strength.STORED:
         called = dict.fromkeys(f"self.{node.name}".rstrip(".") for node in step.trace.nodes if node.is_module)
         raise NoPredictions(
-            f"Cannot tell which tensor holds the predictions: the step called {', '.join(called) or 'no module'}"
-            f", and has no loss, metric, argmax or threshold that settles it. {REMEDY}"
+            "Cannot tell which tensor holds the predictions: the step called "
+            f"{', '.join(called) or 'no module'}, and has no loss, metric, argmax or threshold that settles "
+            f"it. {REMEDY}"
         )
     raise several(provenance, [group[0] for group in groups])
 
@@ -200,7 +198,7 @@ def _is_not_rescaled_later(provenance: Provenance, own: Comparison, rivals: Grou
 def _unmoved(provenance: Provenance, value: Value) -> Value:
     return next(
         own
-        for own in provenance.chain(value)[:-1] + [provenance.origin(value)]
+        for own in [*provenance.chain(value)[:-1], provenance.origin(value)]
         if provenance.kind(own) not in (*MOVES, Kind.MASK)
     )
 
@@ -211,7 +209,7 @@ def _is_absolute(provenance: Provenance, own: Comparison) -> bool:
 
 
 def _undoes(provenance: Provenance, later: Comparison, earlier: Comparison) -> bool:
-    """Tell whether a step has taken both sides of a distance to its real units: unscaled, or summed to counts."""
+    """Tell whether a step has unscaled both sides of a distance, or has summed them to counts."""
     if later.labels is None or earlier.labels is None:
         return False
     calls = []

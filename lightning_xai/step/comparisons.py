@@ -31,7 +31,7 @@ class Strength(IntEnum):
 
 @dataclass(frozen=True, eq=False)
 class Comparison:
-    """One such place.
+    """One place at which a step compares outputs with labels.
 
     Attributes:
         predictions: The model's side, as the call has read it.
@@ -91,7 +91,7 @@ class Comparison:
 
 
 class Comparisons:
-    """Lists them.
+    """Lists the comparisons of one step.
 
     Attributes:
         decisions: All of the step's decisions.
@@ -120,9 +120,8 @@ class Comparisons:
             self._note_decision(node)
             found += (own := list(self._at(node)))
             if any(comparison.strength >= Strength.LOSS for comparison in own):
-                (
-                    products if node.function in ops.PRODUCTS and self._may_be_a_mask(own[0]) else self.errors
-                ).update(node.outputs)
+                is_unclear = node.function in ops.PRODUCTS and self._may_be_a_mask(own[0])
+                (products if is_unclear else self.errors).update(node.outputs)
             elif products.intersection(node.sources):
                 products.update(node.outputs)
         found += filter(None, map(self._in_metric, self.step.trace.metrics))
@@ -154,9 +153,8 @@ class Comparisons:
     def _is_prediction(self, value: Any) -> bool:
         if not isinstance(value, Value) or not value.learned:
             return isinstance(value, Value) and value.returned and not value.fields
-        return bool(value.fields) or any(
-            own.is_module_output for own in value.ancestors()
-        )  # and no mere weight
+        # A mere weight comes neither from the batch nor from a network.
+        return bool(value.fields) or any(own.is_module_output for own in value.ancestors())
 
     def _at(self, node: Node) -> Iterator[Comparison]:
         name, sides = node.function, sorted(node.sources[:3], key=lambda own: not self._is_prediction(own))
@@ -278,7 +276,7 @@ class Comparisons:
         return self._with_whole_softmax(found) if found.axis is None and not found.is_distance else found
 
     def _decoded(self, value: Value, flags: bool, by_class: bool = True, smoothed: bool = False) -> Value:
-        """Go back past one-hot, and with `flags` past `== 2`, `~` and the `3 * labels` of a confusion matrix."""
+        """Go back past one-hot, and with `flags` past `== 2`, `~` and a confusion matrix's `3 * labels`."""
         for own in self.provenance.chain(value):
             if (link := self.provenance.link(own)) is None or link.kind is Kind.DECISION:
                 break
@@ -329,14 +327,8 @@ class Comparisons:
         errors, shares = set[Value](), set[Value]()
         for name, value in self.step.trace.logged:
             if isinstance(value, Value) and (family := family_of(name)) and not is_qualified(name, ()):
-                own = (
-                    errors
-                    if family in ("mae", "rmse")
-                    else shares
-                    if family in ("accuracy", "iou", "f1")
-                    else set()
-                )
-                own.update(value.ancestors(lambda own: own not in self.errors))
+                behind = {"mae": errors, "rmse": errors, "accuracy": shares, "iou": shares, "f1": shares}
+                behind.get(family, set()).update(value.ancestors(lambda own: own not in self.errors))
         nodes = [{own.node.order for own in side if own.node} for side in (errors, shares)]
         return [
             replace(own, strength=Strength.METRIC, is_reported=True)

@@ -156,7 +156,7 @@ def _of_the_batch(step: TracedStep, sizes: Tensor | None = None) -> Tensor | Non
 
 
 def _images_of(calls: Sequence[MetricCall], step: TracedStep) -> tuple[list[int], list[tuple[Image, Image]]]:
-    """Return the rows of the images that a metric was given, in order, and each one's detections and objects."""
+    """Return the rows of the images that a metric was given, and each one's detections and objects."""
     pairs: list[tuple[Image, Image]] = []
     # A metric's `forward` can update it twice with the same images.
     for call in {tuple(map(id, call.preds.values())): call for call in calls}.values():
@@ -173,8 +173,8 @@ def _images_of(calls: Sequence[MetricCall], step: TracedStep) -> tuple[list[int]
         if len(set(rows)) == len(rows) and set(rows) <= set(range(step.size)):
             return sorted(rows), [pairs[rows.index(row)] for row in sorted(rows)]
     raise ValueError(
-        f"The step gives its metric {len(pairs)} of the batch's {step.size} images, and we cannot tell which. Give "
-        f"it all of them, or pass `labels=` and {FORWARD}."
+        f"The step gives its metric {len(pairs)} of the batch's {step.size} images, and we cannot tell "
+        f"which. Give it all of them, or pass `labels=` and {FORWARD}."
     )
 
 
@@ -222,7 +222,7 @@ def _boxes_around(masks: Tensor) -> Tensor:
 
 
 def _mask_overlaps(found: Mapping[str, Tensor], true: Mapping[str, Tensor]) -> Tensor:
-    """Return the IoU of each detection, the best first, with each object; for a crowd, the share inside it."""
+    """Return the IoU of each detection (best first) with each object; for a crowd, the share inside it."""
     order = found["scores"].argsort(descending=True, stable=True)[:MOST_DETECTIONS]
     ours, theirs = found["masks"][order].flatten(1).float(), true["masks"].flatten(1).float()
     if not (len(ours) and len(theirs)):

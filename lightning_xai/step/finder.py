@@ -1,7 +1,7 @@
 """The one finder of a step's predictions, for every task.
 
 1. `comparisons` lists every place at which the step compares outputs with labels.
-2. `choice` takes the strongest, and refuses a tie that matters.
+2. `candidates` keeps those that suit the task. `choice` takes the strongest, and refuses a tie that matters.
 3. `alignment` records their operands as they are, with each element's sample.
 4. `sources` walks back only to find the differentiable function to explain.
 
@@ -17,34 +17,33 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_xai.model.inputs import as_tensor
-from lightning_xai.step import readings, unpaired
+from lightning_xai.step import unpaired
 from lightning_xai.step.alignment import Aligned, Misaligned, align, fit
+from lightning_xai.step.candidates import Candidates, is_conclusive, network_outputs
 from lightning_xai.step.capture import operations as ops
 from lightning_xai.step.capture.graph import Value, constant, derived
 from lightning_xai.step.choice import (
     Group,
     grouped,
     label_names,
-    prefer,
     several,
     signature,
     strongest,
-    with_users_labels,
 )
 from lightning_xai.step.comparisons import Comparison, Comparisons, Strength
 from lightning_xai.step.detections import find_detections
 from lightning_xai.step.found import Found
 from lightning_xai.step.grids import Grid
 from lightning_xai.step.provenance import Kind, Provenance
+from lightning_xai.step.readings.classification import classification
+from lightning_xai.step.readings.regression import regression
+from lightning_xai.step.readings.segmentation import segmentation
 from lightning_xai.step.recognition import (
     config_value,
     hidden_loss,
-    is_dense,
     mask_field,
-    reconstructs,
     task_of,
 )
-from lightning_xai.step.rules import decided
 from lightning_xai.step.traced import FORWARD, REMEDY, TracedStep
 
 
@@ -63,7 +62,7 @@ class Finder:
         self._all = [] if task == "detection" else listing.with_labels()
         if step.read_labels is None:
             self._all, task = [], task or "classification"
-        if task != "detection" and not any(self._is_conclusive(own) for own in self._all):
+        if task != "detection" and not any(is_conclusive(self.provenance, own) for own in self._all):
             self._all += unpaired.stored(listing)
         if task != "detection" and not any(own.scores and own.strength >= Strength.LOSS for own in self._all):
             self._all += unpaired.outputs(listing)
@@ -72,13 +71,6 @@ class Finder:
         self.task: str = task or task_of(self.provenance, self._all)
         if step.read_labels is not None:
             step.known["task"] = self.task
-
-    def _is_conclusive(self, own: Comparison) -> bool:
-        """Tell whether a comparison is a metric, and not one of merged classes, as in `(grades >= 2)`."""
-        is_coarser = own.classes and own.label_values and self.provenance.changes(own.label_values)
-        return own.strength is Strength.METRIC and not (
-            is_coarser and own.decision and not self._is_moved(own)
-        )
 
     def find(self) -> Found:
         """Return the step's predictions, or raise `ValueError` with a remedy."""
@@ -97,174 +89,18 @@ class Finder:
             raise
 
     def _find(self) -> Found:
-        step, provenance, of_classes = self.step, self.provenance, self.task != "regression"
-        found = self._of_classes() if of_classes else self._of_distances()
-        if step.options.picks_labels:
-            found = with_users_labels(provenance, found)
-        rivals = [own for own in found if own.decides and not self._has_a_rule(own)]
-        if step.returned is not None:
-            found, others = self._of_returned(found)
-            rivals = others if others is not None else []
+        provenance, of_classes = self.provenance, self.task != "regression"
+        found, rivals = Candidates(self._listing, self.task).among(self._all)
         usable = [own for own in found if own.scores and (own not in rivals or own.decision)]
         group = strongest(provenance, usable, of_classes)
         related = self._related(group, found)
         aligned = self._aligned(group, related, rivals)
-        read = {"regression": readings.regression, "segmentation": readings.segmentation}
-        result = read.get(self.task, readings.classification)(provenance, group, related, rivals, aligned)
+        read = {"regression": regression, "segmentation": segmentation}.get(self.task, classification)
+        result = read(provenance, group, related, rivals, aligned)
         labelled = next((own for own in (*group, *related, *rivals) if own.labels), None)
         labels = provenance.origin(labelled.labels) if labelled and labelled.labels else aligned.grid.value
         fields = aligned.grid.fields if labels is None or aligned.grid.parts else labels.fields
         return replace(result, label_fields=fields, unrelated=self._unrelated(fields))
-
-    def _of_distances(self) -> Group:
-        """Return the comparisons that a regressor's predictions may be in."""
-        provenance = self.provenance
-        usable = [own for own in self._all if not own.decides and not reconstructs(provenance, own)]
-        usable = usable or [own for own in self._all if not own.decides]
-        distances = [
-            self._listing.in_label_units(own)
-            for own in usable
-            if own.is_distance or (own.function in ops.BINARY_LOSSES and own.labels)
-        ]
-        kept = [own for own in usable if own.strength is Strength.STORED and own.axis is None]
-        if distances:
-            # Predictions that are unscaled or clamped and then stored come before the loss.
-            bases = {value.key for own in distances for value in provenance.chain(own.predictions)}
-            compared = {signature(provenance, own, False) for own in distances} if kept else set()
-            strength = max(own.strength for own in distances)
-            later = [
-                replace(own, strength=max(strength, Strength.LOSS))
-                for own in kept
-                if provenance.origin(own.predictions).key in bases
-                or provenance.origin(own.predictions).function == "sum"
-                if strength < Strength.LOSS or signature(provenance, own, False) not in compared
-            ]
-            return distances + later
-        outputs = [own for own in usable if own.strength is Strength.OUTPUT]
-        scalars = (
-            value
-            for node in self.step.trace.nodes
-            for value in node.outputs
-            if not node.is_module and value.learned and value.count == 1
-        )
-        read = {
-            field
-            for node in self.step.trace.nodes
-            if node.is_module
-            for own in node.operands
-            for field in own.fields
-        }
-        if not kept and self.step.returned is None and any(value.fields - read for value in scalars):
-            raise ValueError(
-                "The step's loss is no distance between the model's outputs and the labels, so these may be "
-                f"risks or parameters, and not predictions of the labels. Compute an error in the step, or pass {FORWARD}."
-            )
-        return kept + outputs
-
-    def _of_classes(self) -> Group:
-        """Return the comparisons that the predictions of a classifier or a segmenter may be in."""
-        provenance, step, dense = self.provenance, self.step, self.task == "segmentation"
-        found = [own for own in self._all if not reconstructs(provenance, own) or not own.labels.floating]  # type: ignore[union-attr]
-        if len({label_names(provenance, own) for own in found if own.labels}) > 1:
-            found = prefer(found, lambda own: is_dense(provenance, own) == dense, lambda own: own.labels)
-        found = [
-            replace(own, strength=min(own.strength, Strength.MEETING)) if own.is_distance else own
-            for own in found
-        ]
-        losses = [own for own in found if own.strength is Strength.LOSS]
-        last_kept = {own.decision or own: own for own in found if own.strength is Strength.DECISION}
-        found = [
-            own
-            for own in found
-            if own.strength is not Strength.DECISION or dense or own in last_kept.values()
-        ]
-        found = [
-            own
-            for own in found
-            if own.strength is not Strength.DECISION or self._is_a_prediction(own, losses)
-        ]
-        found = prefer(
-            found,
-            lambda own: not own.decision or own.decision.thresholds is None,
-            lambda own: own.strength is Strength.DECISION,
-        )
-        if losses and any(
-            own.strength is Strength.DECISION and own.decision and self._is_moved(own) for own in found
-        ):
-            found = [own for own in found if own.strength is not Strength.METRIC or self._is_conclusive(own)]
-        if dense or sum(own.decides for own in found) < 2:
-            return found
-        rules = {own: decided(provenance, own) for own in found if own.decides}
-        is_multilabel = step.options.multilabel
-        found = prefer(
-            found, lambda own: rules[own].rule.multilabel == is_multilabel, lambda own: rules.get(own)
-        )  # type: ignore[union-attr]
-        # The second best of a ranking, or classes that were merged, say nothing beside the plain ones.
-        return prefer(
-            found, lambda own: rules[own], lambda own: own in rules and own.decision and self._is_moved(own)
-        )
-
-    def _is_moved(self, own: Comparison) -> bool:
-        assert own.classes is not None and own.decision is not None
-        return self.provenance.only_moves(own.classes, own.decision.result)
-
-    def _is_a_prediction(self, own: Comparison, losses: Group) -> bool:
-        """Tell whether classes that the step has kept are predictions, and not a flag or another model's."""
-        step, kept = self.step, own.classes or own.predictions
-        if own.decision and own.axis is not None and own.scores and own.scores.shape[own.axis] < 2:
-            return False
-        related = [loss for loss in losses if _outputs(loss.predictions) & _outputs(kept)]
-        if losses and not related:
-            return False
-        competes = any(
-            loss.function in ops.CLASS_LOSSES
-            and loss.axis is not None
-            and loss.predictions.shape[loss.axis] > 2
-            for loss in related
-        )
-        if own.decision is None or (own.decision.thresholds is not None and competes):
-            return not kept.boolean and (own.decision is None or bool(step.content(kept).max() > 1))
-        return (
-            own.labels is not None
-            or self.task == "segmentation"
-            or kept.shape[0] == step.size
-            or step.size == 1
-        )
-
-    def _has_a_rule(self, own: Comparison) -> bool:
-        if self.task == "classification":
-            return decided(self.provenance, own) is not None
-        decision = own.decision
-        if decision is None:
-            return own.scores is not None
-        return (
-            decision.sign > 0 and decision.thresholds != () and not decision.implied and self._is_moved(own)
-        )
-
-    def _of_returned(self, found: Group) -> tuple[Group, Group | None]:
-        """Return the comparisons of the returned logits. If none decides on them, also the step's decisions."""
-        provenance, returned = (
-            self.provenance,
-            self._listing.make(Strength.OUTPUT, None, self.step.returned, None),
-        )  # type: ignore[arg-type]
-        if self.task == "regression":
-            own = [c for c in found if c.labels and returned.predictions in c.predictions.ancestors()]
-            return own or [returned], None
-
-        def is_of_returned(other: Comparison) -> bool:
-            like = replace(
-                returned,
-                axis=None if other.axis is None else min(other.axis, len(returned.predictions.shape) - 1),
-            )
-            return other.scores is not None and signature(provenance, other, True) == signature(
-                provenance, like, True
-            )
-
-        own = [other for other in found if other.labels or other.decides]
-        own = list(filter(is_of_returned, own))
-        if any(other.decides for other in own):
-            return own, [other for other in own if other.decides and not self._has_a_rule(other)]
-        return own or [returned], [other for other in found if other.decides]
 
     def _related(self, group: Group, found: Group) -> Group:
         """Return the weaker comparisons with the same labels, which may show a mask or an ignored label."""
@@ -275,7 +111,9 @@ class Finder:
         if not others:
             return []
         if first.labels is None:
-            same = [own for own in others if _outputs(own.predictions) & _outputs(first.predictions)]
+            same = [
+                own for own in others if network_outputs(own.predictions) & network_outputs(first.predictions)
+            ]
             return [own for own in same if own.scores]
         names = label_names(provenance, first)
         heads = [
@@ -325,25 +163,33 @@ class Finder:
                 raise Misaligned(
                     f"The step changes the classes after it has decided on them. Pass {FORWARD}, as logits."
                 )
-        labels = self._batch_labels(first)
-        return fit(provenance, [self._at_full_size(own, labels.grid) for own in group], labels, of_classes)
+        labels = self._batch_labels(first, provenance.origin(first.scores or first.predictions))
+        found = fit(provenance, [self._at_full_size(own, labels.grid) for own in group], labels, of_classes)
+        if found.source and not provenance.keeps_order(
+            found.source.value, provenance.origin(found.source.value)
+        ):
+            labels = self._batch_labels(first, found.source.value)
+            return replace(found, grid=labels.grid, labels=labels.labels)
+        return found
 
-    def _batch_labels(self, first: Comparison) -> Aligned:
-        step, scores = self.step, first.scores or first.predictions
+    def _batch_labels(self, first: Comparison, scores: Value) -> Aligned:
+        """Return the batch's labels for the rows that some scores have, which may be sorted or filtered."""
+        step = self.step
         if step.read_labels is None:
-            count = step.size if scores.count % step.size == 0 and step.inputs else (scores.shape or (1,))[0]
+            own = first.scores or first.predictions
+            count = step.size if own.count % step.size == 0 and step.inputs else (own.shape or (1,))[0]
             return Aligned(Grid((count,), torch.arange(count), count), torch.empty(0), None)
         value = step.labels or (mask_field(step) if self.task == "segmentation" else None)
         if value is None or value.device is None:
             value = constant(as_tensor(step.read_labels(), "labels"))
         if step.options.picks_labels and self.task == "classification" and self._has_other_outputs(first):
             raise ValueError(f"The step compares none of the model's outputs with these `labels`. {REMEDY}")
-        shape = value.shape or (1,)
-        return Aligned(
-            Grid(shape, torch.arange(shape[0]), shape[0], value),
-            torch.empty(0),
-            step.content(value).reshape(shape),
-        )
+        labels = step.content(value).reshape(value.shape or (1,))
+        given = self.provenance.rows(scores)
+        size, rows = len(labels), torch.arange(len(labels))
+        if given is not None and given[1] == size and not torch.equal(given[0], rows):
+            rows, labels = given[0], labels[given[0].to(labels.device)]
+        return Aligned(Grid(tuple(labels.shape), rows, size, value), torch.empty(0), labels)
 
     def _has_other_outputs(self, first: Comparison) -> bool:
         trace = self.step.trace
@@ -354,7 +200,7 @@ class Finder:
         )
 
     def _at_full_size(self, own: Comparison, grid: Grid) -> Comparison:
-        """Return Hugging Face's small logits at the size at which the loss inside the model has compared them."""
+        """Return Hugging Face's small logits at the size at which the model's own loss compares them."""
         logits = self.provenance.origin(own.predictions)
         is_small = len(logits.shape) == 4 and len(grid.shape) == 3 and logits.shape[2:] != grid.shape[1:]
         if (
@@ -400,11 +246,6 @@ def _assume_a_model(step: TracedStep) -> None:
                 value.learned = any(own.learned for own in node.sources) or (
                     computes and step.inputs in value.fields
                 )
-
-
-def _outputs(value: Value) -> set[int]:
-    """Return the keys of the last outputs of networks that a value is computed from."""
-    return {own.key for own in value.ancestors(lambda own: own.is_module_output) if own.is_module_output}
 
 
 def _resized(logits: Tensor, size: tuple[int, ...]) -> Tensor:

@@ -1,4 +1,4 @@
-"""The predictions of the user's `Recorder(forward=...)`, with the step's labels and rule where it shows them."""
+"""Recording what `Recorder(forward=...)` gives, in place of the predictions that the step shows."""
 
 import copy
 import warnings
@@ -16,7 +16,7 @@ from lightning_xai.model.structure import named_data
 from lightning_xai.records.ledger import IGNORED_LABEL
 from lightning_xai.step.finder import Finder
 from lightning_xai.step.found import Found
-from lightning_xai.step.readings import SeveralThresholds
+from lightning_xai.step.readings.shared import SeveralThresholds
 from lightning_xai.step.traced import TracedStep
 from lightning_xai.tasks.base import TaskModel
 from lightning_xai.tasks.classification.rules import plain_rule
@@ -124,11 +124,11 @@ def _of_another_task(
     ]
     is_rows = isinstance(inputs, Tensor | list) and len(inputs) == step.size
     stand_in = inputs if is_rows or not tensors else max(tensors, key=lambda data: np.prod(data.shape))
-    asked = TaskModel(
-        **vars(model)
-        | {"call": lambda given: call_forward(forward, step.root, given if is_rows else inputs), "memo": {}},
-        task=task,
-    )
+
+    def call(given: Any) -> Any:
+        return call_forward(forward, step.root, given if is_rows else inputs)
+
+    asked = TaskModel(**vars(replace(model, call=call, memo={})), task=task)
     with asked.observed():
         scores = _rows_of(asked(stand_in), own)
     if own is not None and own.labels is not None and len(own.labels) == len(scores):

@@ -178,9 +178,9 @@ class StepModels:
     """Makes a model of each recipe, and checks its route once in a pass."""
 
     def __init__(self, root: nn.Module, precision: Callable[[], AbstractContextManager[Any]]) -> None:
-        self.base = Predictor(
-            _direct_route, root, precision, memo={DETERMINISTIC: True}
-        )  # a route is checked
+        # Each route is checked for randomness when it is made.
+        self.base = Predictor(_direct_route, root, precision, memo={DETERMINISTIC: True})
+        self._root = root
         self._routes: dict[int, Route] = {}
 
     def model(self, recipe: Recipe, found: Found, samples: Any, layout: Layout, rows: Any) -> TaskModel:
@@ -193,5 +193,5 @@ class StepModels:
             except ValueError as error:
                 raise _refusal(error) from error
             self._routes = dict([*self._routes.items(), (recipe.key, route)][-_REMEMBERED_ROUTES:])
-        call = partial(_Checked(self._routes[recipe.key]), base.module)
-        return TaskModel(**vars(base) | {"call": call}, task=found.task)
+        call = partial(_Checked(self._routes[recipe.key]), self._root)
+        return TaskModel(**vars(replace(base, call=call)), task=found.task)

@@ -86,7 +86,7 @@ class Provenance:
         return self._chains[value]
 
     def origin(self, value: Value) -> Value:
-        """Return the earliest value that a value's elements come from; of a concatenation, its first part's."""
+        """Return the earliest value that the elements come from. In a concatenation, take the first part."""
         while link := self.link(value):
             value = link.sources[0]
         return value
@@ -108,13 +108,13 @@ class Provenance:
         return list(found)
 
     def only_moves(self, value: Value, source: Value) -> bool:
-        """Tell whether a value holds nothing but elements of a source; of a concatenation, its first part does."""
+        """Tell whether a value, or the first part of a concatenation, holds only elements of a source."""
         while value is not source and (link := self.link(value)) and link.kind in MOVES:
             value = link.sources[0]
         return value is source
 
     def keeps_order(self, value: Value, source: Value) -> bool:
-        """Tell whether a value has all positions of its source in the same order, so that no index is needed."""
+        """Tell whether a value has all positions of its source, in the same order."""
         for current in self.between(value, source):
             link, name = self._links[current], current.node.function if current.node else ""
             assert link is not None
@@ -136,7 +136,7 @@ class Provenance:
         return known[value.key]
 
     def changes(self, value: Value) -> frozenset[Any]:
-        """Return something that is equal for parts of one tensor whose numbers were changed in the same way."""
+        """Return a key that is equal for parts of one tensor whose numbers were changed in the same way."""
         changed = (own.node for own in self.between(value) if self.kind(own) is Kind.CHANGE)
         return frozenset(
             (node.function, *(None if isinstance(leaf, Value) else repr(leaf) for leaf in node.leaves))
@@ -302,7 +302,7 @@ class Provenance:
                 return None
             rows = before[0].to(source.device).view(-1, *[1] * (len(source.shape) - 1)).expand(source.shape)
             taken = self._repeat(node, value, {source: rows})
-            return taken[(slice(None), *[0] * (taken.ndim - 1))].cpu(), before[1]
+            return taken[..., None].flatten(1)[:, :1].flatten().cpu(), before[1]
         if node.function in ("unique", "sort", "topk", "t", "T", "flip", "roll") and _axis_of(node) == 0:
             return None
         known = (self.rows(source) for source in (link.sources if link else node.sources) if source.fields)

@@ -1,5 +1,7 @@
 """Which task a step is about, from the ways in which it compares the model's outputs with labels."""
 
+from typing import Any
+
 from torch import nn
 
 from lightning_xai.step.capture import operations as ops
@@ -143,7 +145,7 @@ def _is_about_classes(
 
 
 def _fits_a_mask(step: TracedStep, own: Comparison, labels: Value) -> bool:
-    """Tell whether scores that the step has not compared have a class, or a flag, for each position of a mask."""
+    """Tell whether scores that were not compared have a class or a flag for each position of a mask."""
     scores = own.scores or own.predictions
     sides = [side for side in labels.shape[1:] if side > 1]
     if (
@@ -169,7 +171,7 @@ def _fits_a_mask(step: TracedStep, own: Comparison, labels: Value) -> bool:
     )
 
 
-def config_value(step: TracedStep, name: str) -> object:
+def config_value(step: TracedStep, name: str) -> Any:
     """Return a setting of a Hugging Face model that the step has called."""
     parts = (part for node in step.trace.nodes if node.is_module for part in node.call.modules())
     values = (getattr(getattr(part, "config", None), name, None) for part in parts)
@@ -242,8 +244,9 @@ def hidden_loss(step: TracedStep) -> ValueError | None:
         )
         if node.is_module and takes_labels and any(own.count == 1 and own.floating for own in node.outputs):
             return ValueError(
-                f"The loss is computed inside {f'self.{node.name}'.rstrip('.')}, so the step does not show which "
-                "predictions it compares with which labels. Compute a metric of the predictions in the step, "
+                f"The loss is computed inside {f'self.{node.name}'.rstrip('.')}, so the step does not "
+                "show which predictions it compares with which labels. Compute a metric of the predictions "
+                "in the step, "
                 f"or pass `labels=` and {FORWARD}."
             )
     return None

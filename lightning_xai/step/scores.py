@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_xai.step.alignment import Aligned
+from lightning_xai.step.candidates import network_outputs
 from lightning_xai.step.capture import operations as ops
 from lightning_xai.step.capture.graph import Value
 from lightning_xai.step.comparisons import Comparison
@@ -65,8 +66,8 @@ def _watched(step: TracedStep, value: Value) -> tuple[ScoreWatch, Any]:
     """Compute a value once more from the batch, and watch the calls inside the model."""
     if step.rerun is None:
         raise ValueError(
-            "The range of the model's scores does not show what they are, and a sharded model cannot be asked "
-            "again. Pass Recorder(outputs='logits') or outputs='probabilities'."
+            "The range of the model's scores does not show what they are, and a sharded model cannot be "
+            "asked again. Pass Recorder(outputs='logits') or outputs='probabilities'."
         )
     with step.rerun(), ScoreWatch() as watch:
         return watch, step.replay(value, {own: own.content for own in value.ancestors() if own.is_field})
@@ -92,9 +93,9 @@ def is_a_raw_score(step: TracedStep, group: Sequence[Comparison], aligned: Align
 def needs_threshold() -> ValueError:
     """Return the refusal of a raw score on which the step does not decide."""
     return ValueError(
-        "The model gives a score that is neither a logit nor a probability, such as a distance or a risk, and "
-        "the step compares it with no threshold. Pass Recorder(threshold=...): the score above which a sample "
-        "is positive. If it is a logit, pass Recorder(outputs='logits')."
+        "The model gives a score that is neither a logit nor a probability, such as a distance or a risk, "
+        "and the step compares it with no threshold. Pass Recorder(threshold=...): the score above which a "
+        "sample is positive. If it is a logit, pass Recorder(outputs='logits')."
     )
 
 
@@ -122,8 +123,9 @@ def check_label_leak(provenance: Provenance, aligned: Aligned) -> None:
         again = source.layout(step.replay(source.value, given | {field: field.content}))
     if _same(first, again) and not _same(first, second):  # a random model differs anyway
         raise ValueError(
-            "The step computes its scores from the labels, as an angular margin head (ArcFace) does, so they are "
-            f"not the model's predictions. Compute an accuracy without the labels in the step, or pass {FORWARD}."
+            "The step computes its scores from the labels, as an angular margin head (ArcFace) does, so "
+            "they are not the model's predictions. Compute an accuracy without the labels in the step, or "
+            f"pass {FORWARD}."
         )
     step.known["leak", source.key] = False
 
@@ -147,12 +149,12 @@ def _reads(scores: Value, field: Value) -> bool:
 def decides_outside_torch(
     provenance: Provenance, scores: Value, count: int, labels: frozenset[Value]
 ) -> ValueError | None:
-    """Return the refusal of a step that uses its scores in NumPy or Python, and logs nothing to verify ours by."""
+    """Return the refusal of a step that uses its scores outside torch and logs no metric to verify by."""
     step = provenance.step
     numbers = [name for name, value in step.trace.logged if not isinstance(value, Value) or not value.learned]
     if any(family_of(name) in ("accuracy", "iou", "f1", "precision", "recall") for name in numbers):
         return None
-    outputs = {own.key for own in scores.ancestors(lambda own: own.is_module_output) if own.is_module_output}
+    outputs = network_outputs(scores)
 
     def is_scores(value: Value) -> bool:
         kinds = set(map(provenance.kind, provenance.chain(value)))
@@ -181,6 +183,7 @@ def decides_outside_torch(
     if not (has_left and is_used):
         return None
     return ValueError(
-        "The step takes its scores out of torch, where we cannot see how it decides, and logs no metric there "
-        f"to check ours against. If it compares a probability with a threshold, pass Recorder(threshold=...). Otherwise: {REMEDY}"
+        "The step takes its scores out of torch, where we cannot see how it decides, and logs no metric "
+        "there to check ours against. If it compares a probability with a threshold, pass "
+        f"Recorder(threshold=...). Otherwise: {REMEDY}"
     )

@@ -88,7 +88,7 @@ class Source:
 def sources(
     provenance: Provenance, group: Sequence[Comparison], shape: tuple[int, ...], of_classes: bool
 ) -> Iterator[Source]:
-    """Yield the values behind all of a group's scores that have the size of a grid, the most natural first."""
+    """Yield the values behind all of a group's scores that have a grid's size, the most natural first."""
     first, count = group[0], math.prod(shape)
     scores = [own.scores for own in group if own.scores]
     if first.scores is None or not count:
@@ -110,13 +110,12 @@ def sources(
         width = value.count // count
         if value.count % count or not value.floating or None in changes:
             continue
-        if width != (
-            first.scores.shape[first.axis] if first.axis is not None else width if may_have_classes else 1
-        ):
+        if first.axis is not None and width != first.scores.shape[first.axis]:
             continue
-        key = hash(
-            (value.key, *((changed.function, *map(repr, changed.node.leaves[1:])) for changed in own.changes))
-        )  # type: ignore[union-attr]
+        if first.axis is None and width != 1 and not may_have_classes:
+            continue
+        calls = (changed.node for changed in own.changes if changed.node)
+        key = hash((value.key, *((call.function, *map(repr, call.leaves[1:])) for call in calls)))
         for axis, swapped in _axes(value.shape, shape, width, first):
             yield Source(value, Arrangement(axis, shape[1:], swapped, tuple(changes)), own.squash, key)  # type: ignore[arg-type]
 
@@ -174,7 +173,7 @@ def _is_squash(value: Value, later: str, comparison: Comparison, width: int | No
 
 
 def _change(provenance: Provenance, changed: Value, whole: Value) -> _Change | None:
-    """Return a call as one that can be made on an earlier, whole value, or None if it reads more than constants."""
+    """Return a call in a form that applies to an earlier, whole value, if it reads only constants."""
     node, link = changed.node, provenance.link(changed)
     assert node is not None and link is not None
     (source,), leaves = link.sources, []

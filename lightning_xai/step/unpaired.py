@@ -71,11 +71,9 @@ def outputs(listing: Comparisons) -> Iterator[Comparison]:
     last = [node for node in networks if read.isdisjoint(node.outputs)]
     finals = {value for node in last for value in node.outputs}
     for node in step.trace.nodes:
-        if node.function in ops.SQUASHES and node.outputs and node.outputs[0] not in listing.errors:
-            if not finals.isdisjoint(node.operands[0].ancestors(lambda own: own.is_module_output)):
-                yield replace(
-                    listing.make(Strength.SQUASH, None, node.outputs[0], None), function=node.function
-                )
+        is_squash = node.function in ops.SQUASHES and node.outputs and node.outputs[0] not in listing.errors
+        if is_squash and not finals.isdisjoint(node.operands[0].ancestors(lambda own: own.is_module_output)):
+            yield replace(listing.make(Strength.SQUASH, None, node.outputs[0], None), function=node.function)
     for node in last:
         floats = {value.name: value for value in node.outputs if value.floating and value.shape}
         named = [value for name, value in floats.items() if name in OUTPUT_NAMES]

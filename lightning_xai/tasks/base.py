@@ -83,7 +83,7 @@ class Task(ABC):
         """Call the model, and return its outputs in the form that the other methods take."""
 
     def logits(self, scores: Tensor) -> Tensor:
-        """Return outputs in that form, from scores that a step has computed and that have a row per sample."""
+        """Return outputs in that form, from a step's scores, which have a row per sample."""
         return scores
 
     def with_prior(self, prior: tuple[float, ...], width: int) -> "Task":

@@ -191,8 +191,9 @@ class AttackedBatch:
         rows = slice(len(self._like))
         if not self._model.agree(self._model.rows(rows)(self.inputs[rows].clone()), self._like):
             raise ValueError(
-                "The model gives other outputs when it is asked again, so an attack would count its bad luck as "
-                "a weakness. Make it deterministic: fix its noise, or average its outputs over fixed draws."
+                "The model gives other outputs when it is asked again, so an attack would count its bad "
+                "luck as a weakness. Make it deterministic: fix its noise, or average its outputs over fixed "
+                "draws."
             )
         self._model.memo[DETERMINISTIC] = True
 

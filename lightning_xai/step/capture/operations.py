@@ -38,9 +38,10 @@ REPLACEMENTS = _names("where masked_fill setitem")
 MAGNITUDES = _names("abs absolute square pow ipow norm linalg_norm linalg_vector_norm")
 # Each element of the result depends on the same element of the operands alone.
 POINTWISE = _names(
-    "add radd iadd neg negative rtruediv rdiv floordiv floor_divide mod remainder abs absolute square pow ipow "
-    "rpow sqrt reciprocal exp expm1 exp2 clamp clip clamp_min clamp_max maximum minimum relu softplus tanh "
-    "nan_to_num round floor ceil sign logit or ror ior logical_or bitwise_or xor logical_xor isnan isfinite"
+    "add radd iadd neg negative rtruediv rdiv floordiv floor_divide mod remainder abs absolute square pow "
+    "ipow rpow sqrt reciprocal exp expm1 exp2 clamp clip clamp_min clamp_max maximum minimum relu softplus "
+    "tanh nan_to_num round floor ceil sign logit or ror ior logical_or bitwise_or xor logical_xor isnan "
+    "isfinite"
 ).union(
     PRODUCTS, FACTORS, DIFFERENCES, LOGARITHMS, EQUALITIES, ABOVE, BELOW, NEGATIONS, REPLACEMENTS, SQUASHES
 )

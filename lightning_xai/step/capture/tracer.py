@@ -57,7 +57,7 @@ class Tracer(TorchFunctionMode):
         metrics = {
             part for m in root.modules() if isinstance(m, Metric | MetricCollection) for part in m.modules()
         }
-        self._box_metrics = [part for part in metrics if hasattr(part, "box_format")]
+        self._box_metrics: list[Any] = [part for part in metrics if hasattr(part, "box_format")]
         self._names = {module: name for name, module in root.named_modules() if module not in metrics}
         self._overrides = Overrides({module: self._stand_ins(module) for module in self._names})
         self._facts: dict[nn.Module, tuple[bool, list[nn.Module]]] = {}

@@ -193,10 +193,10 @@ class TraceWriter:
         """Note a call of torchmetrics."""
         details = settings, family, owner, len(self.trace.nodes)
         if isinstance(preds, Tensor) and isinstance(target, Tensor):
-            values = self._value(preds), self._value(target)
-            for value in values:
-                self._keep(value)
-            self.trace.metrics.append(MetricCall(*values, *details))
+            predictions, labels = self._value(preds), self._value(target)
+            self._keep(predictions)
+            self._keep(labels)
+            self.trace.metrics.append(MetricCall(predictions, labels, *details))
         elif "box_format" in settings:
             found, true = ({n: self._kept(data) for n, data in named_data(side)} for side in (preds, target))
             self.trace.box_metrics.append(MetricCall(found, true, *details))

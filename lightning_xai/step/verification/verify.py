@@ -58,9 +58,12 @@ class _Outcome:
     ours: float | None
 
     def verification(self) -> Verification:
-        finite = [own if own is not None and math.isfinite(own) else None for own in (self.theirs, self.ours)]
+        theirs, ours = (x if x is not None and math.isfinite(x) else None for x in (self.theirs, self.ours))
         title = "value of it" if self.family == _OTHER else _TITLES.get(self.family, self.family)
-        return Verification("confirmed" if self.matches else "contradicted", self.name, title, *finite)
+        return Verification("confirmed" if self.matches else "contradicted", self.name, title, theirs, ours)
+
+    def is_within(self, tolerance: float) -> bool:
+        return self.theirs is not None and self.ours is not None and abs(self.theirs - self.ours) <= tolerance
 
 
 @dataclass(frozen=True)
@@ -83,9 +86,8 @@ class Verifier:
         if any(family_of_metric(metric) in _MAPS for metric in metrics):
             # With the wide tolerance of mAP, a rare variant could match by chance. The object is exact.
             outcomes = [
-                replace(own, matches=own.matches and abs(own.theirs - own.ours) <= _MAP_ROUNDING)
-                for own in outcomes
-            ]  # type: ignore[operator]
+                replace(own, matches=own.matches and own.is_within(_MAP_ROUNDING)) for own in outcomes
+            ]
         logged_as = {id(scalar.metric): scalar.name for scalar in scalars}
         tiers = _DECISIVE.get(self.variants.task, [[_OF_CLASSES]])
         for metric in metrics:

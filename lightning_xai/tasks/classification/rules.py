@@ -113,7 +113,7 @@ def plain_rule(
     versus_rest: int | None = None,
     is_raw: bool = False,
 ) -> Rule:
-    """Return the rule for scores on which no step has decided. A raw score's `threshold` is on its own scale."""
+    """Return the rule for scores that no step has decided on. A raw score's threshold is in its own units."""
     versus_rest = None if (width, versus_rest) == (2, 1) else versus_rest
     if threshold is not None and width > 2 and not multilabel and versus_rest is None:
         raise ValueError(
@@ -121,8 +121,8 @@ def plain_rule(
         )
     if threshold is not None and not is_raw and not all(0 < cut < 1 for cut in threshold):
         raise ValueError(
-            f"`threshold` must be a probability between 0 and 1, since the model gives logits or probabilities; "
-            f"got {threshold[0] if len(threshold) == 1 else list(threshold)}."
+            "`threshold` must be a probability between 0 and 1, since the model gives logits or "
+            f"probabilities; got {threshold[0] if len(threshold) == 1 else list(threshold)}."
         )
     cuts = threshold if threshold and is_raw else tuple(map(logit, threshold or (0.5,)))
     return Rule(versus_rest, cuts=cuts, multilabel=multilabel)

@@ -23,8 +23,8 @@ class _Affine:
         mean, std = (constant(own, values.dtype, values.device) for own in (self.mean, self.std))
         if not {len(mean), len(std)} <= {1, values.shape[-1]}:
             raise ValueError(
-                f"`unscale` must have one mean and std, or one for each of the {values.shape[-1]} outputs; got "
-                f"{len(mean)} and {len(std)}."
+                f"`unscale` must have one mean and std, or one for each of the {values.shape[-1]} outputs; "
+                f"got {len(mean)} and {len(std)}."
             )
         return values * std + mean
 

@@ -25,8 +25,8 @@ def plain_masks(predicted: Tensor, labels: Tensor, classes_are_known: bool) -> t
             ((own > 127) & (own < _WHITE)).any() for own in (labels, predicted)
         ):
             raise ValueError(
-                f"`{name}` have the value {_WHITE}. If that is the foreground of a saved mask, pass `{name} > 0`. "
-                f"If it marks positions to leave out, set those labels to {IGNORED_LABEL}."
+                f"`{name}` have the value {_WHITE}. If that is the foreground of a saved mask, pass "
+                f"`{name} > 0`. If it marks positions to leave out, set those labels to {IGNORED_LABEL}."
             )
     return predicted, labels
 

@@ -1,0 +1,1 @@
+"""What the scores and labels that the finder has aligned mean for each task."""
