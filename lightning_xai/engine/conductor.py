@@ -36,9 +36,14 @@ from lightning_xai.records.previews import PREVIEWS
 from lightning_xai.records.report import Report
 from lightning_xai.records.verification import Verification
 from lightning_xai.render.writers import Pages
-from lightning_xai.step.traced import NoPredictions
+from lightning_xai.step.traced import NoPredictions, SkippedBatch
 from lightning_xai.tasks.base import TaskModel
 from lightning_xai.tasks.segmentation.task import ManyLabels
+
+_ALL_SKIPPED = (
+    "The step has returned early from every batch, before it called the model. Pass Recorder(forward=...) to "
+    "record predictions all the same."
+)
 
 
 class Conductor:
@@ -192,6 +197,10 @@ class Conductor:
                     transfer = self._steps.transfer  # the step's own work on the device is not our cost
                     recordings[0].status.seconds[self._recorder.name] -= transfer.waited
                     transfer.waited = 0.0
+                except SkippedBatch as skipped:
+                    for recording in recordings:
+                        recording.skip(skipped.size)
+                    recordings[0].refusal = NoPredictions(_ALL_SKIPPED)
                 except NoPredictions as error:  # another loader may have the predictions, as for k-NN
                     if all(one.stage.index == loader for one in self._recordings):
                         raise

@@ -15,7 +15,6 @@ from torch.utils.data import ConcatDataset, Subset
 
 from lightning_xai.model.compat import tree_leaves
 from lightning_xai.model.pixels import PixelSpace
-from lightning_xai.model.structure import is_empty
 from lightning_xai.tasks.targets import model_names
 
 T = TypeVar("T")
@@ -48,22 +47,7 @@ def _classes(dataset: Any) -> list[str] | None:
     return list(map(str, names)) if all(isinstance(name, str) for name in names) else None
 
 
-def survivors(loader: Any, indices: Sequence[int]) -> np.ndarray:
-    """Return the places among some indices of the samples that a loader's `collate_fn` does not drop.
-
-    Each is loaded again from a copy of the dataset, and collated alone. One that is dropped gives nothing, or
-    raises an error.
-    """
-    kept = []
-    if not hasattr(loader.dataset, "__del__"):  # the end of a copy would close the original's files
-        dataset = _loading_copy(loader.dataset)
-        for place, index in enumerate(indices):
-            with suppress(Exception):
-                kept += [place] * (not is_empty(loader.collate_fn([dataset[index]])))
-    return np.array(kept, int)
-
-
-def _loading_copy(dataset: Any, **further: Any) -> Any:
+def loading_copy(dataset: Any, **further: Any) -> Any:
     """Return a copy to load from, so that the dataset's own generators and open files stay as they are."""
     copied = copy.copy(dataset)
     own = getattr(dataset, "__dict__", {})
@@ -77,7 +61,7 @@ def _loading_copy(dataset: Any, **further: Any) -> Any:
     if stateful:
         vars(copied).update(copy.deepcopy(stateful, {id(dataset): copied}))
     if type(dataset) is Subset:
-        copied.dataset = _loading_copy(dataset.dataset)
+        copied.dataset = loading_copy(dataset.dataset)
     return copied
 
 
@@ -128,7 +112,7 @@ def _is_applied(dataset: Any, name: str, loader: Any) -> bool:
         return False
     made: list[Tensor] = []
     with suppress(Exception):  # such as a stream, which has no first sample to spare
-        copied = _loading_copy(dataset, **{name: getattr(dataset, name)})
+        copied = loading_copy(dataset, **{name: getattr(dataset, name)})
         *_, last = _steps(vars(copied)[name])
         last.register_forward_hook(lambda _, __, output: made.extend(_ranges(output)))
         loaded = _ranges(loader.collate_fn([copied[0]] * 2))

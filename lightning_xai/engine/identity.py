@@ -10,8 +10,8 @@ import pyarrow as pa
 from torch import Tensor
 from torch.utils.data import BatchSampler, DistributedSampler, SequentialSampler
 
+from lightning_xai.engine.collation import reorders, rows_of
 from lightning_xai.engine.compat import batch_sampler_of, sharded_sampler
-from lightning_xai.engine.datasets import survivors
 from lightning_xai.model.fingerprints import sample_hashes
 from lightning_xai.records.columns import scramble, to_numpy
 
@@ -77,38 +77,49 @@ class Order:
         items = self._next_items(size)
         if items < size and np.array_equal(rows, np.arange(items)):  # the other rows are their neighbours
             size = items
-        if size < items and not self._apart and (kept := self._kept_by_collate(items, size)) is not None:
+        if size <= items and not self._apart and (kept := self._collated(items, size)) is not None:
             rows, size = kept[rows], items
         if self._apart is None:
             self._apart = size != items
         elif self._indices is not None and not self._has_ids and self._is_shifted(items, size):
-            raise ValueError(
-                "The loader's `collate_fn` drops samples, and we cannot tell which, so a sample's place is "
-                "not its index in the dataset. Put an id into each sample, and pass Recorder(ids=...)."
-            )
+            raise _unknown_rows("drops")
         self._was_short |= size < items
         positions = self._rank + self._ranks * (self._seen + rows)
         first = self._rank + self._ranks * self._items
         self._seen, self._items = self._seen + size, self._items + items
         return positions, np.full(len(rows), first < self._size) if self._apart else positions < self._size
 
-    def skip(self) -> None:
-        """Go past a batch of which the `collate_fn` has left nothing."""
-        items = self._next_items(0)
-        self._seen, self._items = self._seen + items * (not self._apart), self._items + items
+    def skip(self, size: int) -> None:
+        """Go past a batch of `size` samples that is not recorded, or of which the `collate_fn` left none."""
+        items = self._next_items(size)
+        self._seen, self._items = self._seen + (size if self._apart else items), self._items + items
 
     def _is_shifted(self, items: int, size: int) -> bool:
         """Tell whether some batches have a sample for each item of the dataset, and others have fewer."""
         assert self._batches is not None
         return self._was_short and size == items == self._batches.batch_size if self._apart else size < items
 
-    def _kept_by_collate(self, items: int, size: int) -> np.ndarray | None:
-        """Return which of the next items a smaller batch has kept, or None if we cannot tell."""
-        if self._has_ids or self._indices is None:
+    def _collated(self, items: int, size: int) -> np.ndarray | None:
+        """Return which of the next items each row of their batch is, or None if unknown or not needed."""
+        positions = self._rank + self._ranks * (self._items + np.arange(items))
+        # With the user's own ids, the places matter only to tell a sampler's padding from the real samples.
+        if self._indices is None or (self._has_ids and not (positions >= self._size).any()):
             return None if self._apart is None else np.arange(size)
-        positions = (self._rank + self._ranks * (self._items + np.arange(items))) % len(self._indices)
-        kept = survivors(self._loader, self._indices[positions].tolist())
-        return kept if len(kept) == size else None
+        is_reordered = reorders(self._loader, self._indices)
+        if size == items and not is_reordered:
+            return None
+        indices = self._indices[positions % len(self._indices)].tolist()
+        places = rows_of(self._loader, indices, size, is_reordered)
+        if places is None and is_reordered and not self._has_ids:
+            raise _unknown_rows("reorders")
+        if places is not None and len(places) < size == items and not self._has_ids:
+            raise ValueError(
+                "The loader's `collate_fn` replaces the samples that it drops with others, which would then "
+                "count twice and under wrong ids. Let it only drop them in validation."
+            )
+        if places is not None and len(places) == size:
+            return places
+        return np.arange(size) if self._has_ids and self._apart is not None else None
 
     def _next_items(self, size: int) -> int:
         if self._batches is None or not isinstance(self._batches.sampler, Sized):
@@ -128,6 +139,13 @@ class Order:
         if positions.max() >= len(self._indices):
             raise ValueError("The batches hold more samples than the dataset has. Pass Recorder(ids=...).")
         return pa.array(self._indices[positions])
+
+
+def _unknown_rows(verb: str) -> ValueError:
+    return ValueError(
+        f"The loader's `collate_fn` {verb} samples, and we cannot tell which, so a sample's place is not its "
+        "index in the dataset. Put an id into each sample, and pass Recorder(ids=...)."
+    )
 
 
 def _hashes(inputs: Any, positions: np.ndarray) -> np.ndarray:

@@ -86,7 +86,7 @@ class Recording:
             task=step.task.name,
             labelled=step.has_labels,
             class_names=names,
-            has_pictures=step.reading.has_pictures,
+            has_pictures=step.reading.has_pictures and (self.current.has_pictures or not self._batches),
             other_inputs=step.other_inputs,
         )
         self.judged |= step.judged
@@ -107,9 +107,9 @@ class Recording:
             batches.append(self._add(part, positions[alike], model.rows(alike), transfer))
         return batches
 
-    def skip(self) -> None:
-        """Go past a batch of which the `collate_fn` has left nothing."""
-        self._order.skip()
+    def skip(self, size: int = 0) -> None:
+        """Go past a batch that is empty, or that the step has left out."""
+        self._order.skip(size)
 
     def _add(
         self, step: Step, positions: np.ndarray, model: TaskModel | None, transfer: HostTransfer
@@ -256,6 +256,7 @@ class Recording:
             batches=[],
             reservoirs=reservoirs,
             class_names=names,
+            has_pictures=all(share.has_pictures for share in shares),
             judged=judged,
         )
 

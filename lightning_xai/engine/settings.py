@@ -66,6 +66,7 @@ class Settings:
             bool(reader.multilabel),
             len(reader.class_names or ()),
             reader.labels is not None,
+            self.forward is not None,
         )
 
     def with_attributes(self, names: Iterable[str]) -> "Settings":

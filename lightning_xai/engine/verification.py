@@ -92,8 +92,9 @@ class PassVerifier:
                 found[stage] = self._with_history(stage, outcomes[index], epoch, is_closing)
             if found[stage].is_contradicted:
                 task = Variants(loader.ledgers, ()).task
+                where = f"{stage} in epoch {epoch}" if self._trainer.state.fn == "fit" else stage
                 self._print_once(
-                    stage, "mismatch", f"Metric mismatch on {stage}. {found[stage].explanation(task)}"
+                    stage, "mismatch", f"Metric mismatch on {where}. {found[stage].explanation(task)}"
                 )
         return found
 

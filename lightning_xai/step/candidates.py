@@ -85,8 +85,10 @@ class Candidates:
             found = [
                 own for own in found if own.strength is not Strength.METRIC or is_conclusive(provenance, own)
             ]
-        if dense or sum(own.decides for own in found) < 2:
+        if sum(own.decides for own in found) < 2:
             return found
+        if dense:
+            return self._without_regions(found)
         rules = {own: decided(provenance, own) for own in found if own.decides}
         fits = {
             own: how.rule.multilabel == self._step.options.multilabel for own, how in rules.items() if how
@@ -94,6 +96,25 @@ class Candidates:
         found = prefer(found, fits.get, lambda own: own in fits)
         # The second best of a ranking, or classes that were merged, say nothing beside the plain ones.
         return prefer(found, rules.get, lambda own: own in rules and _is_plain(provenance, own))
+
+    def _without_regions(self, found: Group) -> Group:
+        """Where a step evaluates several unions of its classes, such as tumour regions, take the classes."""
+        provenance = self._provenance
+        merged = [own for own in found if is_merged(provenance, own)]
+        forms = [own.label_values for own in found if own.label_values and own.strength >= Strength.LOSS]
+        ways = {provenance.changes(own.labels) for own in found if own.labels and own.decides}
+        if not merged or len(ways) < 2 or not (labels := provenance.common(forms)):
+            return found
+        decisions = {own.decision for own in merged if own.decision}
+        plain = [
+            self._listing.make(Strength.METRIC, None, own.result, labels[0], decided=True)
+            for own in decisions
+            if own.result.count == labels[0].count
+        ]
+        others = [own for own in found if own not in merged]
+        return (
+            others + plain * (not any(is_conclusive(provenance, own) for own in others)) if plain else found
+        )
 
     def _kept_predictions(self, kept: Group, losses: Group) -> Group:
         """Return the kept classes that are predictions. An argmax comes before a threshold."""
@@ -151,10 +172,14 @@ class Candidates:
 
 
 def is_conclusive(provenance: Provenance, own: Comparison) -> bool:
-    """Tell whether a comparison is a metric, and not one of merged classes, as in `(grades >= 2)`."""
+    """Tell whether a comparison is a metric of the classes themselves."""
+    return own.strength is Strength.METRIC and not is_merged(provenance, own)
+
+
+def is_merged(provenance: Provenance, own: Comparison) -> bool:
+    """Tell whether a comparison is of coarser classes than the step has decided on, as in `grades >= 2`."""
     is_coarser = own.classes and own.label_values and provenance.changes(own.label_values)
-    is_merged = is_coarser and own.decision and not _is_plain(provenance, own)
-    return own.strength is Strength.METRIC and not is_merged
+    return bool(is_coarser and own.decision and not _is_plain(provenance, own))
 
 
 def network_outputs(value: Value) -> set[int]:

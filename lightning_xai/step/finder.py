@@ -19,7 +19,7 @@ from torch import Tensor
 from lightning_xai.model.inputs import as_tensor
 from lightning_xai.step import unpaired
 from lightning_xai.step.alignment import Aligned, Misaligned, align, fit
-from lightning_xai.step.candidates import Candidates, is_conclusive, network_outputs
+from lightning_xai.step.candidates import Candidates, is_conclusive, is_merged, network_outputs
 from lightning_xai.step.capture import operations as ops
 from lightning_xai.step.capture.graph import Value, constant, derived
 from lightning_xai.step.choice import (
@@ -44,7 +44,7 @@ from lightning_xai.step.recognition import (
     mask_field,
     task_of,
 )
-from lightning_xai.step.traced import FORWARD, REMEDY, TracedStep
+from lightning_xai.step.traced import FORWARD, REMEDY, SkippedBatch, TracedStep
 
 
 class Finder:
@@ -68,9 +68,22 @@ class Finder:
             self._all += unpaired.outputs(listing)
         if step.returned is not None and task != "detection":
             self._all.append(listing.make(Strength.OUTPUT, None, step.returned, None))
+        if task != "detection" and step.read_labels is not None:
+            self._check_is_evaluated()
         self.task: str = task or task_of(self.provenance, self._all)
         if step.read_labels is not None:
             step.known["task"] = self.task
+
+    def _check_is_evaluated(self) -> None:
+        """Raise `SkippedBatch` if the step has branched on its batch, and then has evaluated nothing."""
+        step, nodes = self.step, self.step.trace.nodes
+        if step.returned or any(own.strength >= Strength.STORED for own in self._all):
+            step.known["evaluates"] = True
+            return
+        tested = (node.operands[0] for node in nodes if node.function in ops.BRANCHES)
+        is_unused = not step.options.has_forward and not any(node.is_module for node in nodes)
+        if (is_unused or "evaluates" in step.known) and any(own.fields and not own.learned for own in tested):
+            raise SkippedBatch(step.size)
 
     def find(self) -> Found:
         """Return the step's predictions, or raise `ValueError` with a remedy."""
@@ -100,7 +113,7 @@ class Finder:
         labelled = next((own for own in (*group, *related, *rivals) if own.labels), None)
         labels = provenance.origin(labelled.labels) if labelled and labelled.labels else aligned.grid.value
         fields = aligned.grid.fields if labels is None or aligned.grid.parts else labels.fields
-        return replace(result, label_fields=fields, unrelated=self._unrelated(fields))
+        return replace(result, label_fields=fields, unrelated=self._unrelated(fields, group))
 
     def _related(self, group: Group, found: Group) -> Group:
         """Return the weaker comparisons with the same labels, which may show a mask or an ignored label."""
@@ -215,24 +228,29 @@ class Finder:
             own.strength, None, derived(self.step.trace, _resized, after, logits, grid.shape[1:]), None, 1
         )
 
-    def _unrelated(self, fields: frozenset[Value]) -> frozenset[Hashable]:
-        """Return what the module has logged or updated about other labels, or from undecided scores."""
+    def _unrelated(self, fields: frozenset[Value], group: Group) -> frozenset[Hashable]:
+        """Return what the module has logged or updated that is no plain metric of these predictions."""
+        provenance, listing, trace = self.provenance, self._listing, self.step.trace
         found: set[Hashable] = {
-            c.owner
-            for c in self.step.trace.metrics
-            if c.target.fields and fields and fields.isdisjoint(c.target.fields | c.preds.fields)
+            call.owner
+            for call in trace.metrics
+            if call.target.fields and fields and fields.isdisjoint(call.target.fields | call.preds.fields)
         }
-        for name, value in self.step.trace.logged:
+        names, are_merged = label_names(provenance, group[0]), is_merged(provenance, group[0])
+        foreign = {  # the errors of another head, or of coarser classes
+            own.result
+            for own in self._all
+            if own.label_fields and own.strength >= Strength.LOSS and own not in group
+            if (names and names.isdisjoint(label_names(provenance, own)))
+            or (is_merged(provenance, own) and not are_merged)
+        }
+        for name, value in trace.logged:
             if isinstance(value, Value) and value.learned and fields:
-                is_soft = (
-                    self.task != "regression"
-                    and value not in self._listing.behind
-                    and not any(
-                        own in self._listing.behind
-                        for own in value.ancestors(lambda own: own.is_module_output)
-                    )
-                )
-                found.update([name] * (is_soft or fields.isdisjoint(value.fields)))
+                behind = set(value.ancestors(lambda own: own.is_module_output))
+                is_soft = self.task != "regression" and behind.isdisjoint(listing.behind)
+                is_binned = any(own.function in ("ceil", "floor") for own in behind & listing.errors)
+                if is_soft or is_binned or behind & foreign or fields.isdisjoint(value.fields):
+                    found.add(name)
         return frozenset(found)
 
 

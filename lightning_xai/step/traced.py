@@ -20,6 +20,14 @@ class NoPredictions(ValueError):
     """A step shows no predictions, as one that only collects features."""
 
 
+class SkippedBatch(Exception):
+    """A step has looked at its batch and left it out, as one does where no sample has a label."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.size = size
+
+
 class UnsupportedTask(ValueError):
     """A step is not about predictions of the batch's labels, as that of a generative model is not."""
 
@@ -35,6 +43,7 @@ class Options:
     multilabel: bool = False
     class_count: int = 0
     picks_labels: bool = False
+    has_forward: bool = False
 
 
 @dataclass(frozen=True)

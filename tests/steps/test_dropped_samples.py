@@ -80,9 +80,22 @@ def test_ids_follow_a_sampler_that_lists_its_indices():
     assert_rows(module, stored, kept, kept)
 
 
-@pytest.mark.parametrize("outlier", [2, 13, 25])
-def test_a_drop_that_depends_on_the_batch_needs_ids(outlier):
+@pytest.mark.parametrize("outliers", [{2}, {13}, {1, 7, 13, 19, 25}])
+def test_a_drop_that_depends_on_the_batch_is_found_from_the_rows(outliers):
     data, module = samples(), Tolerant()
+    for index in outliers:
+        data[index]["x"] = X[index] * 1e4
+    kept = sorted(set(range(len(Y))) - outliers)
+    assert_rows(module, validate(module, DataLoader(data, 6, collate_fn=without_outliers))[1], kept, kept)
+
+
+@pytest.mark.parametrize("outlier", [2, 13, 25])
+def test_such_a_drop_needs_ids_where_the_dataset_cannot_be_loaded_again(outlier):
+    class WithOpenFiles(list):
+        def __del__(self):
+            pass
+
+    data, module = WithOpenFiles(samples()), Tolerant()
     data[outlier]["x"] = X[outlier] * 1e4
     loader = DataLoader(data, 6, collate_fn=without_outliers)
     with pytest.raises(ValueError, match=r"`collate_fn` drops samples.*cannot tell which.*Recorder\(ids="):

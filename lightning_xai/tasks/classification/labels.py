@@ -31,8 +31,8 @@ def as_classes(values: Any, name: str) -> Tensor:
     array = array.reshape(-1)
     if array.dtype.kind == "f" and (broken := ~np.isfinite(array) | (array != array.round())).any():
         raise ValueError(
-            f"`{name}` must be whole class indices, got {array[broken][0]}. For quantities, pass "
-            "task='regression'."
+            f"`{name}` must be whole class indices, got {array[broken][0]}. If that label marks samples to "
+            "leave out, pass Recorder(ignore_index=...). For quantities, pass task='regression'."
         )
     return torch.from_numpy(array.astype(np.int64))
 
