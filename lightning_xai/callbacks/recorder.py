@@ -79,8 +79,8 @@ class Recorder(HookHost):
         class_names: The name of each class. Labels may then be these names. By default those of the model's
             `config.id2label`, or of the dataset's `classes`.
         multilabel: True if each output is a yes or no of its own, or the `class_names` to follow of such a
-            model. Each is then a binary task with its own stage, such as `val_dog`. With True, more than
-            20 labels share one stage and one table.
+            model. Both need `class_names`. Each is then a binary task with its own stage, such as `val_dog`.
+            With True, more than 20 labels share one stage and one table.
         normalize: The (mean, std) with which pixels became the inputs. By default that of the dataset's
             torchvision or timm transform, where it is certain. (0, 1) says that there is none.
         bounds: The valid range of a pixel, or None.

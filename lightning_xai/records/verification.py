@@ -5,14 +5,15 @@ from dataclasses import dataclass
 from typing import Literal
 
 Status = Literal["confirmed", "contradicted", "nothing_to_compare", "off"]
+_IGNORED_LABEL = "If it leaves out a label there, pass Recorder(ignore_index=...)."
 _HIDDEN_DECISION = (
     "If the module applies a threshold or a class prior at the end of the epoch or in NumPy, pass the same "
-    "as Recorder(threshold=...) or Recorder(prior=...)."
+    "as Recorder(threshold=...) or Recorder(prior=...). " + _IGNORED_LABEL
 )
 _REMEDIES = {
     "regression": (
         "If the module undoes a scaling of its targets at the end of the epoch or in NumPy, pass the same as "
-        "Recorder(unscale=...): a (mean, std) pair, a fitted scaler or a function."
+        "Recorder(unscale=...): a (mean, std) pair, a fitted scaler or a function. " + _IGNORED_LABEL
     ),
     "detection": (
         "If the module drops or changes boxes at the end of the epoch, pass Recorder(forward=...), a "
@@ -71,7 +72,8 @@ class Verification:
             )
         when = f" in epoch {self.epoch}" * (self.epoch is not None)
         return (
-            f"{numbers}{when}, so we have not recorded the predictions that the module evaluates. "
-            f"{_REMEDIES.get(task, _HIDDEN_DECISION)} If {self.name} measures something else, name the "
-            "scalar to compare with as Recorder(verify='...'), or pass Recorder(verify=False)."
+            f"{numbers}{when}. Either we have recorded other predictions than the module evaluates, or it "
+            f"uses a formula that we do not know. {_REMEDIES.get(task, _HIDDEN_DECISION)} If {self.name} "
+            "measures something else, name the scalar to compare with as Recorder(verify='...'), or pass "
+            "Recorder(verify=False)."
         )

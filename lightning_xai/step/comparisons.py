@@ -187,7 +187,9 @@ class Comparisons:
         """Tell whether a call pairs each prediction with a label, and not with a mask or a statistic."""
         if node.function in ops.POINTWISE - ops.REPLACEMENTS:
             made_of, field = self.provenance.origin(predictions), self.provenance.origin(labels)
-            is_statistic = not field.shape
+            is_statistic = not field.shape or (
+                field.function == "sum" and node.function not in ops.DIFFERENCES
+            )
             is_input = field.fields <= made_of.fields and self.step.labels not in field.fields
             is_input &= node.function not in ops.DIFFERENCES
             return not (is_statistic or is_input or (labels.count == 1 < predictions.count // self.step.size))

@@ -287,7 +287,9 @@ class Provenance:
         if value.learned or self.is_flags(value):
             return not value.learned
         content = self.step.content(value)
-        return bool(((content == 0) | (content == 1)).all())
+        # Flags may be divided by their mean, so that a mean over all elements is one over those that count.
+        is_scaled = any(own.boolean and own.count == value.count for own in value.ancestors())
+        return bool(((content == 0) | (content == (content.max() if is_scaled and value.count else 1))).all())
 
     def rows(self, value: Value) -> tuple[Tensor, int] | None:
         """Return the batch's row behind each row of a value, and how many the batch has; None if unknown."""

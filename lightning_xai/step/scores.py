@@ -13,7 +13,7 @@ from lightning_xai.step.capture.graph import Value
 from lightning_xai.step.comparisons import Comparison
 from lightning_xai.step.provenance import Kind, Provenance, takes_rows
 from lightning_xai.step.traced import FORWARD, REMEDY, TracedStep
-from lightning_xai.step.verification.claims import family_of
+from lightning_xai.step.verification.claims import OF_COUNTS, family_of
 from lightning_xai.tasks.classification.scores import Outputs, ScoreWatch, as_declared, may_be_probabilities
 from lightning_xai.tasks.maps import thinned
 
@@ -152,8 +152,8 @@ def decides_outside_torch(
     """Return the refusal of a step that uses its scores outside torch and logs no metric to verify by."""
     step = provenance.step
     numbers = [name for name, value in step.trace.logged if not isinstance(value, Value) or not value.learned]
-    if any(family_of(name) in ("accuracy", "iou", "f1", "precision", "recall") for name in numbers):
-        return None
+    if any(family_of(name) in (*OF_COUNTS, "ranking") for name in numbers):
+        return None  # the verification checks the first kind, and an AUROC needs no decision
     outputs = network_outputs(scores)
 
     def is_scores(value: Value) -> bool:

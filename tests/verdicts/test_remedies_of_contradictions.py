@@ -191,6 +191,8 @@ TASKS = {
             "`prior` is for classification and segmentation, and this is regression",
         ),
         ("values", {"unscale": 45.0}, r"`unscale` must be a \(mean, std\) pair.* got 45"),
+        ("values", {"unscale": (5, 0)}, "a finite std other than 0"),
+        ("values", {"unscale": (np.nan, 1)}, "a finite mean"),
         ("values", {"unscale": (1, 2, 3)}, r"`unscale` must be a \(mean, std\) pair"),
         ("values", {"unscale": ([1, 2, 3], [1, 2, 3])}, "one for each of the 2 outputs; got 3 and 3"),
         ("values", {"unscale": lambda values: values.sum(1)}, "`unscale` must keep the shape"),

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 import torchmetrics
 from kit import trainer
+from scipy.stats import hmean
 from sklearn import metrics as sk
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -234,7 +235,7 @@ def test_a_contradiction_is_printed_after_the_first_validation_and_fails_our_gat
 
 def test_a_closing_pass_keeps_the_contradiction_of_the_last_validation():
     gate, data = xai.Gate("recorder/val/accuracy", min=0.01), loader(LOGIT, FLAGS)
-    with pytest.raises(xai.GateFailed, match="in epoch 0, so we have not recorded"):
+    with pytest.raises(xai.GateFailed, match=r"in epoch 0\. Either we have recorded"):
         trainer(gate, max_steps=6, max_epochs=None, check_val_every_n_epoch=None, val_check_interval=4).fit(
             late_threshold(), data, data
         )
@@ -292,8 +293,97 @@ def test_names_are_read_by_their_words():
         "map_50": ["map_50", "val/mAP50", "AP50", "mAP@0.5"],
         "ranking": ["val_auroc", "BinaryAveragePrecision"],
         "loss": ["val_dice_loss", "mae_loss"],
-        None: ["accumulated", "heatmap", "val_smape", "val_mape", "previous"],
+        None: ["accumulated", "heatmap", "val_smape", "previous"],
+        "mape": ["val_mape"],
     }
     assert {family: [family_of(name) for name in own] for family, own in names.items()} == {
         family: [family] * len(own) for family, own in names.items()
     }
+
+
+AGREEMENTS = {
+    "val_mcc": sk.matthews_corrcoef,
+    "val_kappa": sk.cohen_kappa_score,
+    "val_qwk": lambda true, predicted: sk.cohen_kappa_score(true, predicted, weights="quadratic"),
+    "val_f2": lambda true, predicted: sk.fbeta_score(true, predicted, beta=2, average="macro"),
+    "val_f1": lambda true, predicted: hmean(
+        sk.precision_recall_fscore_support(true, predicted, average="macro")[:2]
+    ),
+}
+
+
+@pytest.mark.parametrize("name", AGREEMENTS)
+@pytest.mark.parametrize(("shift", "status"), [(0, "confirmed"), (1, "contradicted")])
+def test_measures_of_agreement_show_a_prior_at_the_end_of_the_epoch(name, shift, status):
+    def metric(logits, labels):
+        return AGREEMENTS[name](labels, (logits + shift * np.linspace(0, 2, 7)).argmax(1))
+
+    assert verified(Echo(F.cross_entropy, end=at_the_end(name, metric)), LOGITS, CLASSES).status == status
+
+
+@pytest.mark.parametrize(
+    ("scaled", "real", "metric"),
+    [
+        ("val_mae_norm", "val_mae", sk.mean_absolute_error),
+        ("val_mae", "val_mae_unscaled", sk.mean_absolute_error),
+        ("val_mse", "val_mape", sk.mean_absolute_percentage_error),
+    ],
+)
+def test_an_error_on_scaled_targets_does_not_overrule_that_in_real_units(scaled, real, metric):
+    def step(module, outputs, labels):
+        module.log(scaled, (F.l1_loss if "mae" in scaled else F.mse_loss)(outputs, labels))
+
+    end = at_the_end(real, lambda outputs, labels: metric(30 * labels + 200, 30 * outputs + 200))
+    assert verified(Echo(F.mse_loss, step, end), GUESSES, VALUES).clause == f"contradicted by {real}"
+    remedied = verified(Echo(F.mse_loss, None, end), GUESSES, VALUES, unscale=(200, 30))
+    assert remedied.clause == f"confirmed by {real}"
+
+
+def test_a_mask_that_is_divided_by_its_mean_still_leaves_labels_out():
+    def masked_mae(outputs, labels):
+        mask = (labels != 0).float()
+        mask /= mask.mean()
+        mask = torch.where(mask.isnan(), torch.zeros_like(mask), mask)
+        errors = (outputs - labels).abs() * mask
+        return torch.where(errors.isnan(), torch.zeros_like(errors), errors).mean()
+
+    labels = VALUES.masked_fill(VALUES < -0.5, 0)
+    assert verified(Echo(masked_mae), GUESSES, labels).status == "confirmed"
+    true = (GUESSES - labels)[labels != 0].abs().mean()
+    assert xai.load_run(".").last().scalars["recorder/val/mae"] == pytest.approx(float(true))
+
+
+def dice(predicted, true):
+    return (2 * (predicted * true).sum((1, 2)) / (predicted.sum((1, 2)) + true.sum((1, 2)) + 1e-9)).mean()
+
+
+@pytest.mark.parametrize("regions", [[(1, 2, 3), (3,)], [(1, 2, 3), (2, 3)]])
+def test_dice_scores_of_nested_regions_leave_the_classes_as_they_are(regions):
+    def step(module, outputs, labels):
+        classes = outputs.argmax(1)
+        for first, *others in regions:
+            pair = [side >= first if others else side == first for side in (classes, labels)]
+            module.log(f"val_dice_{first}", dice(*pair))
+
+    assert not verified(Echo(F.cross_entropy, step), MAPS, MASKS).is_contradicted
+    true = float((MAPS.argmax(1) == MASKS).float().mean())
+    assert xai.load_run(".").last().scalars["recorder/val/pixel_accuracy"] == pytest.approx(true)
+
+
+def test_an_accuracy_that_is_averaged_with_another_heads_does_not_contradict():
+    class TwoHeads(Echo):
+        def validation_step(self, batch):
+            first, second = self(batch[0]), self(batch[0][:, :2])
+            hits = (first.argmax(1) == batch[1]).float() + (second.argmax(1) == batch[2]).float()
+            self.log("val_acc", hits.mean() / 2)
+
+    assert verified(TwoHeads(None), LOGITS, CLASSES, FLAGS, labels=1).status == "nothing_to_compare"
+
+
+def test_an_auroc_from_scikit_learn_in_the_step_is_no_reason_to_refuse():
+    def step(module, outputs, labels):
+        module.log("val_auc", sk.roc_auc_score(labels.cpu().numpy(), outputs.sigmoid().cpu().numpy()))
+
+    assert not verified(Echo(binary_loss, step), LOGIT, FLAGS).is_contradicted
+    true = float(((LOGIT[:, 0] > 0) == FLAGS).float().mean())
+    assert xai.load_run(".").last().scalars["recorder/val/accuracy"] == pytest.approx(true)

@@ -149,7 +149,7 @@ def _check_levels(provenance: Provenance, loss: Comparison, multilabel: bool) ->
         ):
             raise ValueError(
                 "The step's loss is on levels that it makes from each label, as for an ordinal head, and it "
-                f"decides on no class. Compute an accuracy in the step, or pass {FORWARD}, "
+                f"logs no accuracy. Compute an accuracy in the step, or pass {FORWARD}, "
                 "one score per class."
             )
 
@@ -181,5 +181,5 @@ def _other_classes(
     return ValueError(
         "The step predicts classes that no argmax or threshold of its scores gives, as after a vote, an "
         f"abstention, or a decision outside torch. Pass {FORWARD}, or for a binary model "
-        "Recorder(threshold=...)."
+        "Recorder(threshold=...). If it rounds a regressor's output, pass Recorder(task='regression')."
     )

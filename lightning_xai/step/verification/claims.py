@@ -16,16 +16,23 @@ _FAMILIES = {
     "f1": r"\b(f 1|m?dice|dsc|f ?score)\b",
     "precision": r"\b(precision|prec)\b",
     "recall": r"\b(recall|sensitivity)\b",
+    "f2": r"\bf 2\b",
+    "kappa": r"\b(kappa|qwk)\b",
+    "mcc": r"\b(mcc|matthews)\b",
+    "mape": r"\bmape\b",
     "mae": r"\b(mae|mean abs(olute)? err(or)?)\b",
     "rmse": r"\b(rmse|root mean squared? error)\b",
     "mse": r"\b(mse|mean squared? error)\b",
     "r2": r"\br 2\b",
 }
+OF_COUNTS = ("accuracy", "iou", "f1", "precision", "recall", "f2", "kappa", "mcc")
+_STAGE_WORDS = {"val", "valid", "validation", "test", "eval", "dev", "epoch", "metrics", "avg", "mean"}
+_REAL_UNITS = re.compile(r"\b(real|orig|original|denorm\w*|unnorm\w*|unscaled|rescaled|inverse)\b")
 # With one of these words, a name is about other samples, other weights or another formula than ours.
 _QUALIFIERS = re.compile(
     r"\b(best|max|min|worst|std|gap|diff|train|training|class|cls|classwise|group|subgroup|ema|swa|teacher|aux"
-    r"|adv|robust|knn|soft|baseline|naive|random|log|relative|rel|normali[sz]ed|tuned|optimal|opt|boundary"
-    r"|surface|small|medium|large|per|75|percentage)\b"
+    r"|adv|robust|knn|soft|baseline|naive|random|log|relative|rel|normali[sz]ed|norm|scaled|tuned|optimal"
+    r"|opt|boundary|surface|small|medium|large|per|75|percentage)\b"
 )
 
 
@@ -44,6 +51,14 @@ def family_of(name: str) -> str | None:
     """
     text = " ".join(words_of(name))
     return next((family for family, pattern in _FAMILIES.items() if re.search(pattern, text)), None)
+
+
+def prominence(name: str) -> int:
+    """Rank the name of an error: `val_mae_unscaled` comes before `val_mae`, and that before `val_mae_h1`."""
+    words = words_of(name)
+    if _REAL_UNITS.search(" ".join(words)):
+        return 2
+    return int(sum(word not in _STAGE_WORDS for word in words) == 1)
 
 
 def is_qualified(name: str, class_names: Collection[str]) -> bool:

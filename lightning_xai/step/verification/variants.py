@@ -13,9 +13,11 @@ from lightning_xai.records import ledger
 from lightning_xai.records.results.base import ratio
 from lightning_xai.records.results.tasks import results_of
 from lightning_xai.stats.means import mean_where_defined
+from lightning_xai.step.verification.claims import OF_COUNTS
 
 _MOST_CELLS = 5_000_000  # groups times classes; more would take seconds and hundreds of megabytes
 _MOST_SINGLE_CLASSES = 256  # beyond it, some class's own value would too often match by chance
+_SMOOTHINGS = (0, 1, 100)  # added above and below the line in a Dice score or an IoU
 _TOP_K = (2, 3, 4, 5, 10)
 
 
@@ -114,7 +116,9 @@ class Variants:
             yield _mean_per_group(members, ledger.values(self.ledgers[0], "loss"))
         elif family == "top_k":
             yield from self._top_k(members)
-        elif family in ("accuracy", "iou", "f1", "precision", "recall"):
+        elif family in ("kappa", "mcc"):
+            yield from self._agreement(family, members)
+        elif family in OF_COUNTS:
             yield from self._from_counts(family, members)
 
     def _errors(self, family: str, members: csr_array) -> Iterator[np.ndarray]:
@@ -124,6 +128,17 @@ class Variants:
             variation = second - first**2 / count
             yield mean_where_defined(1 - squared / variation)
             yield np.column_stack([1 - squared.sum(1) / variation.sum(1), 1 - squared / variation])
+        elif family == "mape" and "map/count" not in self.ledgers[0].column_names:
+            labels, predictions = results_of(self.ledgers[0]).pairs  # type: ignore[attr-defined]
+            sizes = np.abs(labels)
+            for size in (
+                np.maximum(sizes, 1.17e-6),
+                np.where(sizes > 0, sizes, np.nan),
+                sizes + 1e-8,
+                sizes + 1,
+            ):
+                shares = np.abs(predictions - labels) / size
+                yield (members @ np.nansum(shares, 1)) / (members @ np.isfinite(shares).sum(1))
         elif family in ("mae", "mse", "rmse"):
             totals, power = absolute if family == "mae" else squared, 0.5 if family == "rmse" else 1
             yield (totals.sum(1) / count.sum(1)) ** power
@@ -168,6 +183,24 @@ class Variants:
             return ledger.values(rows, "pixels/right") * 1.0, ledger.values(rows, "pixels/count") * 1.0
         return np.sum([ledger.correct(own) for own in self.ledgers], 0), np.full(len(rows), len(self.ledgers))
 
+    def _agreement(self, family: str, members: csr_array) -> Iterator[np.ndarray]:
+        """Yield Matthews' correlation or Cohen's kappa; for ordered classes, also the weighted kappas."""
+        classes = self._counts[0].shape[1]
+        if self.task == "multilabel" or max(members.shape[0], classes) * classes > _MOST_CELLS:
+            return
+        both, predicted, true = ((members @ part).toarray() for part in self._counts)
+        count, chance = true.sum(1), (predicted * true).sum(1)
+        spreads = [count**2 - (side**2).sum(1) for side in (predicted, true)]
+        scale = np.sqrt(spreads[0] * spreads[1]) if family == "mcc" else count**2 - chance
+        yield (both.sum(1) * count - chance) / scale
+        if family == "kappa" and self.task == ledger.CLASSIFICATION:
+            errors = np.abs(
+                np.subtract(*(ledger.values(self.ledgers[0], own) for own in ("prediction", "label")))
+            )
+            distances = np.abs(np.subtract.outer(np.arange(classes), np.arange(classes)))
+            for power in (2, 1):
+                yield 1 - count * (members @ errors**power) / (predicted @ distances**power * true).sum(1)
+
     def _from_counts(self, family: str, members: csr_array) -> Iterator[np.ndarray]:
         if family == "accuracy":
             right, count = self._right
@@ -180,7 +213,9 @@ class Variants:
         subsets = [slice(None)]
         if self.task == "segmentation" or family != "accuracy":  # without the background, first or last
             subsets += [slice(1, None), slice(-1)] * (counts.shape[2] > 1)
-        for smoothing in (0, 1) if family in ("iou", "f1") and self.task == "segmentation" else (0,):
+        if self.task == ledger.CLASSIFICATION and counts.shape[2] == 2:
+            subsets.insert(0, subsets.pop(len(subsets) > 1))  # the positive class comes first
+        for smoothing in _SMOOTHINGS if family in ("iou", "f1") and self.task == "segmentation" else (0,):
             for subset in subsets:
                 yield from _over_classes(family, counts[..., subset], smoothing)
             if family != "accuracy" and self.task == "segmentation":
@@ -192,6 +227,7 @@ def _score(family: str, counts: np.ndarray, smoothing: float) -> np.ndarray:
     top, bottom = {
         "iou": (both, predicted + true - both),
         "f1": (2 * both, predicted + true),
+        "f2": (5 * both, predicted + 4 * true),
         "precision": (both, predicted),
     }.get(family, (both, true))
     return ratio(top + smoothing, bottom + smoothing)
@@ -206,6 +242,9 @@ def _over_classes(family: str, counts: np.ndarray, smoothing: float) -> Iterator
         if len(kept) > 1:  # each class's mean over the groups first, as MONAI can take it
             yield np.full(len(kept), mean_where_defined(mean_where_defined(kept.T)))
     yield np.column_stack([zeroed.mean(1), np.nan_to_num(scores, nan=1).mean(1)])
+    if family == "f1":  # the harmonic mean of the macro precision and the macro recall
+        precision, recall = (np.nan_to_num(_score(own, counts, 0)).mean(1) for own in ("precision", "recall"))
+        yield 2 * precision * recall / (precision + recall)
     yield np.column_stack([(zeroed * true).sum(1) / true.sum(1), _score(family, counts.sum(2), smoothing)])
 
 

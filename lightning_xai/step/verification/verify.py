@@ -14,17 +14,23 @@ from torch import Tensor
 from lightning_xai.records import ledger
 from lightning_xai.records.results.tasks import results_of
 from lightning_xai.records.verification import Verification
-from lightning_xai.step.verification.claims import LoggedScalar, family_of, is_qualified
+from lightning_xai.step.verification.claims import (
+    OF_COUNTS,
+    LoggedScalar,
+    family_of,
+    is_qualified,
+    prominence,
+)
 from lightning_xai.step.verification.variants import Variants
 from lightning_xai.step.verification.watch import UpdatedMetric
 
-_OTHER = "other"  # the family of a torchmetrics class that we do not compute ourselves, such as kappa
-_OF_CLASSES = ("accuracy", "iou", "f1", "precision", "recall", _OTHER)
+_OTHER = "other"  # the family of a torchmetrics class that we do not compute ourselves, such as specificity
+_OF_CLASSES = (*OF_COUNTS, _OTHER)
 _MAPS = ("map_50", "map")
 # The families that can contradict us, in tiers. Only the first tier of which the module has a metric counts,
 # and each of its groups needs a match. An MSE is often the loss on scaled targets, and R² ignores the scale.
 _DECISIVE: dict[str, list[list[tuple[str, ...]]]] = {
-    "regression": [[("mae",), ("rmse",)], [("mse",)], [("r2", _OTHER)]],
+    "regression": [[("mae",), ("rmse",)], [("mse",), ("mape",)], [("r2", _OTHER)]],
     "detection": [[_MAPS]],
 }
 # What a scalar may be whose name says nothing.
@@ -36,12 +42,16 @@ _TITLES = {
     "rmse": "RMSE",
     "mse": "MSE",
     "r2": "R²",
+    "mape": "MAPE",
+    "mcc": "MCC",
+    "f2": "F2",
     "map": "mAP",
     "map_50": "mAP@0.5",
 }
 # The rounding of float32: that of one share, and what each batch adds to a running mean.
 _SHARE_ROUNDING, _ROUNDING_PER_BATCH = 2e-6, 1e-7
 _ERROR_ROUNDING = 5e-4  # relative; labels far from zero lose digits when they are unscaled
+_FOR_VARIANTS = 0.2
 _HALF_ROUNDING = 1e-2  # relative; bfloat16 has 8 bits
 _MAP_ROUNDING = 0.02  # libraries interpolate the precision-recall curve in slightly different ways
 
@@ -98,12 +108,25 @@ class Verifier:
         for tier in tiers:
             groups = [[own for own in outcomes if own.family in families] for families in tier]
             for group in groups:
-                if (binding := [own for own in group if own.binding]) and not _has_a_real_match(group):
-                    return next(own for own in binding if not own.matches).verification()
+                if (differing := self._contradiction(group)) is not None:
+                    return differing.verification()
             if matching := [own for group in groups for own in group if own.matches and own.binding]:
                 return matching[0].verification()
         matching = [own for own in outcomes if own.matches]
         return matching[0].verification() if matching else Verification("nothing_to_compare")
+
+    def _contradiction(self, group: Sequence[_Outcome]) -> _Outcome | None:
+        """Return a binding metric that differs from ours, unless a match outweighs it."""
+        differing = [own for own in group if own.binding and not own.matches]
+        families = {own.family for own in differing}
+        # A recall of exactly 0 or 1 can match by chance.
+        matching = [
+            own for own in group if own.matches and (own.theirs not in (0, 1) or families <= {own.family})
+        ]
+        if self.variants.task == "regression":  # an error on scaled targets says nothing of the real one
+            best = max((prominence(own.name) for own in matching), default=-1)
+            return next((own for own in differing if prominence(own.name) > best), None)
+        return None if matching else next(iter(differing), None)
 
     def verify_named(self, scalar: LoggedScalar) -> Verification:
         """Return the outcome for the one scalar that the user has chosen."""
@@ -123,6 +146,9 @@ class Verifier:
                 return None
             binding = scalar.is_mean and not is_qualified(scalar.name, self.class_names)
             matches = self._is_a_variant(value, family, True)
+            if family == "mape" and not matches:  # libraries differ widely in how they treat labels near 0
+                ratios = np.outer((1, 100), self.variants.all(family)) / max(value, 1e-12)
+                binding &= not ((ratios > 0.5) & (ratios < 2)).any()
             percent = 100 if family in (*_OF_CLASSES, *_MAPS) and value > 1 else 1
             return _Outcome(scalar.name, family, matches, binding, value, percent * ours)
         if value.is_integer() or (family == "loss" and self.variants.task != "regression"):
@@ -134,18 +160,20 @@ class Verifier:
 
     def _is_a_variant(self, value: float, family: str, is_named: bool) -> bool:
         """Tell whether a value is a variant of a metric. With a telling name, it may also be rounded."""
-        is_share = family not in ("mae", "rmse", "mse", "loss")
+        is_share = family not in ("mae", "rmse", "mse", "mape", "loss")
         tolerance = _ROUNDING_PER_BATCH * len(self.variants.batches)
         tolerance += _SHARE_ROUNDING if is_share and family != "r2" else _ERROR_ROUNDING
         if is_named and (self.half_precision or family in _MAPS):
             tolerance = _MAP_ROUNDING if family in _MAPS else _HALF_ROUNDING
-        for scale in (1, 100) if is_share and value > 1 else (1,):
+        for scale in (1, 100) if (is_share and value > 1) or family == "mape" else (1,):
             slack = tolerance * (scale if is_share else abs(value)) + 1e-12
             rounded = [
                 0.5 * 10.0**-digits for digits in range(1 + (scale == 1), 5) if _has_digits(value, digits)
             ]
             if abs(scale * self.variants.usual(family) - value) <= slack + sum(rounded[:is_named]):
                 return True
+            # With so many variants, the full tolerance of an error would let one match by chance.
+            slack *= 1 if is_share or self.half_precision else _FOR_VARIANTS
             if (np.abs(scale * self.variants.all(family) - value) <= slack).any():
                 return True
         return False
@@ -245,12 +273,6 @@ def _stored_boxes(rows: pa.Table) -> Iterator[list[dict[str, Tensor]]]:
             }
             for *corners, classes, more in zip(*columns, strict=True)
         ]
-
-
-def _has_a_real_match(outcomes: Sequence[_Outcome]) -> bool:
-    """A recall of exactly 0 or 1 can match by chance, so it does not outweigh a metric that differs."""
-    differing = {own.family for own in outcomes if own.binding and not own.matches}
-    return any(own.matches and (own.theirs not in (0, 1) or differing <= {own.family}) for own in outcomes)
 
 
 def _has_digits(value: float, digits: int) -> bool:

@@ -45,6 +45,10 @@ def unscaler(given: Any) -> Unscale | None:
         raise TypeError(
             f"`unscale` must be a (mean, std) pair, a fitted scaler or a function of a tensor, got {given!r}."
         ) from None
+    if not np.isfinite([*mean, *std]).all() or 0 in std:
+        raise ValueError(
+            f"`unscale` needs a finite mean and a finite std other than 0, got {mean} and {std}."
+        )
     return _Affine(mean, std)
 
 
