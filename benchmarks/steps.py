@@ -24,13 +24,13 @@ def share(flags):
 
 
 def print_shares(outcomes):
-    groups = {task: [one for one in outcomes if one.recipe["task"] == task] for task in TASKS}
+    groups = {task: [outcome for outcome in outcomes if outcome.recipe["task"] == task] for task in TASKS}
     columns = ["steps", *KINDS, "hidden", "verified"]
     print(" " * 14, *(f"{column:>12}" for column in columns))
     for name, group in (groups | {"all": outcomes}).items():
-        cells = [len(group), *(share([one.kind == kind for one in group]) for kind in KINDS)]
-        cells.append(share([one.recipe["hidden"] for one in group]))
-        cells.append(share([one.verified == 1 for one in group if one.kind == "equal"]))
+        cells = [len(group), *(share([outcome.kind == kind for outcome in group]) for kind in KINDS)]
+        cells.append(share([outcome.recipe["hidden"] for outcome in group]))
+        cells.append(share([outcome.verified == 1 for outcome in group if outcome.kind == "equal"]))
         print(f"{name:14}", *(f"{cell:>12}" for cell in cells))
     print("\nhidden: steps that decide out of our sight. verified: equal steps that are also confirmed.")
 
@@ -39,9 +39,14 @@ def print_seeds(outcomes):
     print("\nSeeds that are not equal, with * where the decision is hidden:")
     for kind in KINDS[1:]:
         for task in TASKS:
-            found = [one for one in outcomes if one.kind == kind and one.recipe["task"] == task]
+            found = [
+                outcome for outcome in outcomes if outcome.kind == kind and outcome.recipe["task"] == task
+            ]
             if found:
-                print(f"{kind}, {task}:", *(f"{one.seed}{'*' * one.recipe['hidden']}" for one in found))
+                print(
+                    f"{kind}, {task}:",
+                    *(f"{outcome.seed}{'*' * outcome.recipe['hidden']}" for outcome in found),
+                )
 
 
 def main():
@@ -68,7 +73,7 @@ def main():
         print_shares(outcomes)
         print_seeds(outcomes)
         print(f"\n{(time.perf_counter() - start) / len(seeds) * 1000:.0f} ms per step")
-        sys.exit(any(one.kind in FAILURES for one in outcomes))
+        sys.exit(any(outcome.kind in FAILURES for outcome in outcomes))
 
 
 if __name__ == "__main__":

@@ -295,7 +295,7 @@ class Conductor:
                 with self._guard_recorder([recording]):
                     raise recording.refusal
             elif recording not in kept and (recording.refusal or recording in filled):
-                self._policy.tell(f"{recording.stage.name} is left out: its steps judge no predictions.")
+                self._policy.tell(f"{recording.stage.name} is left out: its steps evaluate no predictions.")
         return kept
 
     def _finish(self, recording: Recording) -> None:
