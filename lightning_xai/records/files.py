@@ -7,12 +7,14 @@ import uuid
 import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 from fsspec import AbstractFileSystem
 from fsspec.core import url_to_fs
+from fsspec.implementations.local import LocalFileSystem
 
 FORMAT_VERSION = 3
 
@@ -57,13 +59,28 @@ def numbers_in(url: str) -> list[int]:
 
 
 def claim_number(url: str) -> int:
-    """Make the next numbered folder inside a folder, and return its number."""
-    number = max(numbers_in(url), default=0)
-    while True:
-        system, path = url_to_fs(f"{url}/{(number := number + 1):06d}")
-        with suppress(FileExistsError):  # another Trainer shares the log directory
-            system.mkdir(path, create_parents=True)
-            return number
+    """Make the next numbered folder inside a folder, and return its number, which no other job gets."""
+    number = max(numbers_in(url), default=0) + 1
+    while not _claim(f"{url}/{number:06d}"):  # another Trainer shares the log directory
+        number += 1
+    return number
+
+
+def _claim(url: str) -> bool:
+    """Make a folder, and tell whether it is ours alone."""
+    system, path = url_to_fs(url)
+    if isinstance(system, LocalFileSystem):
+        with suppress(FileExistsError):
+            Path(path).mkdir(parents=True)
+            return True
+        return False
+    # An object store has no exclusive create. Each job writes its own marker and then looks for others, so
+    # of two jobs that claim one folder, at least one sees the other and moves on.
+    write_file(f"{url}/{(marker := f'.claim-{uuid.uuid4().hex}')}", b"")
+    if names_in(url) == [marker]:
+        return True
+    system.rm_file(f"{path}/{marker}")
+    return False
 
 
 @contextmanager
@@ -71,13 +88,21 @@ def writing(url: str) -> Iterator[Any]:
     """Open a file, so that a reader finds its earlier content or all of the new."""
     system, path = url_to_fs(url)
     system.makedirs(folder := path.rpartition("/")[0], exist_ok=True)
-    # An object store shows a file only once it is whole, and has no rename but one that takes patterns.
-    renames = type(system).mv is not AbstractFileSystem.mv
-    target = f"{folder}/.{uuid.uuid4().hex}.tmp" if renames else path
-    with system.open(target, "wb") as file:
-        yield file
-    if renames:
-        system.mv(target, path)
+    if type(system).mv is AbstractFileSystem.mv:
+        # An object store shows a file only once it is whole, and has no rename but one that takes patterns.
+        with system.open(path, "wb") as file:
+            yield file
+        return
+    temporary = f"{folder}/.{uuid.uuid4().hex}.tmp"
+    try:
+        with system.open(temporary, "wb") as file:
+            yield file
+        # On Windows, fsspec's local `mv` copies over an existing file, which is not atomic.
+        (os.replace if isinstance(system, LocalFileSystem) else system.mv)(temporary, path)
+    except BaseException:
+        with suppress(OSError):
+            system.rm_file(temporary)
+        raise
 
 
 @contextmanager
