@@ -12,6 +12,7 @@ import lightning.pytorch
 import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch.plugins import TorchCheckpointIO
 from torch import Tensor, nn
 from torch.jit import ScriptModule
 from torch.utils.data import DataLoader
@@ -22,7 +23,7 @@ from lightning_xai.callbacks.recorder import Recorder
 from lightning_xai.engine.bundle import members_of
 from lightning_xai.engine.compat import attached_trainer
 from lightning_xai.engine.reading import named_fields, only_field
-from lightning_xai.model.checkpoints import fitted_weights, read_weights
+from lightning_xai.model.checkpoints import fitted_weights, read_checkpoint, read_weights
 from lightning_xai.model.compat import tree_leaves
 from lightning_xai.model.forward import call_forward
 from lightning_xai.model.isolation import private_randomness
@@ -32,6 +33,13 @@ from lightning_xai.records.report import Report
 from lightning_xai.render.notebook import DrawnReport
 from lightning_xai.tasks.classification.scores import class_scores, find_scores
 from lightning_xai.tasks.maps import named_output
+
+
+class _CheckpointReader(TorchCheckpointIO):
+    """Also reads a checkpoint that has objects among its hyperparameters, without running their code."""
+
+    def load_checkpoint(self, path: Any, *arguments: Any, **options: Any) -> dict[str, Any]:
+        return read_checkpoint(path)
 
 
 class _Evaluated(LightningModule):
@@ -181,6 +189,8 @@ def evaluate(
                     read_weights(ckpt_path), model, f"the checkpoint {ckpt_path}", "instead"
                 )
                 model.load_state_dict(weights, strict=False)
+            if whole and type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
+                trainer.strategy.checkpoint_io = _CheckpointReader()
             module: Any = model if has_step else _Evaluated(model, recorder)
             trainer.validate(module, dataloader, ckpt_path if whole else None, verbose=False)
         except IndexError as error:

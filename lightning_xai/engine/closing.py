@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from pickle import UnpicklingError
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from lightning_xai.engine.conductor import Conductor
 from lightning_xai.engine.publisher import Closing
 from lightning_xai.engine.stages import find_stages
 from lightning_xai.engine.stamp import Stamp
+from lightning_xai.model.checkpoints import read_weights
 from lightning_xai.model.fingerprints import weights_fingerprint
 from lightning_xai.model.isolation import attributes_kept, untouched
 
@@ -88,7 +90,10 @@ def _weights_of(checkpoint: str, trainer: Trainer) -> Iterator[None]:
     own = {
         name: value for name, value in trainer.lightning_module.state_dict().items() if torch.is_tensor(value)
     }
-    weights = trainer.strategy.checkpoint_io.load_checkpoint(checkpoint)["state_dict"]
+    try:
+        weights = trainer.strategy.checkpoint_io.load_checkpoint(checkpoint)["state_dict"]
+    except UnpicklingError:  # torch refuses objects among the hyperparameters
+        weights = read_weights(checkpoint)
     saved = {name: value.to("cpu", copy=True) for name, value in own.items()}
     try:
         for name, value in own.items():
