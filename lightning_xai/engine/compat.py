@@ -1,5 +1,6 @@
 """Every use of Lightning's private parts, so that a new release of Lightning has one file to break."""
 
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -62,7 +63,11 @@ def validation_batches(trainer: Trainer) -> Iterator[tuple[Any, int, tuple[Any, 
     assert loop._combined_loader is not None
     several = loop._is_sequential and loop.num_dataloaders > 1
     loop._combined_loader.limits = loop.max_batches
+    takes_iterator = "dataloader_iter" in inspect.signature(module.validation_step).parameters
     for batch, number, index in loop._combined_loader:
+        if takes_iterator:  # such a step moves the batch to its device itself
+            yield batch, index, (iter([(batch, number, index)]),)
+            continue
         batch = module._on_before_batch_transfer(
             trainer.precision_plugin.convert_input(batch), dataloader_idx=index
         )
