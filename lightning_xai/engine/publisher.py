@@ -1,5 +1,7 @@
 """Storing the results of a pass, and handing them to the Trainer's loggers."""
 
+import os
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -25,12 +27,21 @@ from lightning_xai.records.run import StoredPass, commit_pass, new_pass, write_p
 from lightning_xai.records.verification import Verification
 from lightning_xai.render.writers import Pages
 
+# A DataLoader worker that is forked while our thread holds a lock, such as matplotlib's or that of an import,
+# would wait for it for ever. So a fork waits until the pictures are shown.
+_SHOWING = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_SHOWING.acquire, after_in_parent=_SHOWING.release, after_in_child=_SHOWING.release
+    )
+
 
 def show(loggers: Sequence[Any], pages: Pages, folder: str, step: int) -> bool:
     """Send pictures and tables to the loggers, or else to files. Return whether they went to files."""
-    taken = [send_pages(logger, pages, step) for logger in loggers]
-    if not any(taken):
-        pages.to_files(folder)
+    with _SHOWING:
+        taken = [send_pages(logger, pages, step) for logger in loggers]
+        if not any(taken):
+            pages.to_files(folder)
     return not any(taken)
 
 
