@@ -13,6 +13,8 @@ from pyarrow import csv
 
 _NUMBER = re.compile(r"-?((0|[1-9][0-9]*)([.,][0-9]+)?|\.[0-9]+)(e[-+]?[0-9]+)?")
 _NO_NUMBER = ("NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None", "-")
+_SUMMARY = re.compile(r"(grand |sub)?(totals?|sum|average|mean):?", re.IGNORECASE)
+_LARGEST_MINOR_VERSION = 49  # few programs get further, while half of all measurements' decimals do
 _MOST_COLUMNS = 2**14  # as in Excel
 
 
@@ -47,6 +49,10 @@ def read_csv(content: bytes, key: str) -> dict[str, pa.Array]:
     names, *rows = (row for row in zip(*stripped, strict=True) if any(row))
     for name in {name for name in names if name and names.count(name) > 1}:
         raise ValueError(f"`metadata` has two columns named {name!r}. Rename one.")
+    place = next((index for index, name in enumerate(names) if name.casefold() == key.casefold()), 0)
+    # A row of totals under the table has a word such as "Total" as its id, or no id and that word elsewhere.
+    while rows and any(map(_SUMMARY.fullmatch, [rows[-1][place]] if rows[-1][place] else rows[-1])):
+        rows.pop()
     columns = {name: [row[index] or None for row in rows] for index, name in enumerate(names) if name}
     return {
         name: pa.array(cells, pa.string()) if name.casefold() == key.casefold() else _typed(name, cells)
@@ -73,9 +79,11 @@ def _typed(name: str, cells: list[Any]) -> pa.Array:
 
 
 def _are_versions(texts: Iterable[str]) -> bool:
-    """A measurement has a fixed number of decimals or no idle zero. 1.9 beside 1.10 has neither."""
+    """Tell versions, such as 1.9 beside 1.10, from measurements, such as 71.5 beside 65.50."""
     decimals = {text.partition(".")[2] for text in texts if "e" not in text} - {""}
-    return len(set(map(len, decimals))) > 1 and any(len(one) > 1 and one.endswith("0") for one in decimals)
+    if any(int(part) > _LARGEST_MINOR_VERSION or str(int(part)) != part for part in decimals):
+        return False
+    return len(set(map(len, decimals))) > 1 and any(int(part) and part.endswith("0") for part in decimals)
 
 
 def _numbers(name: str, values: pa.Array, texts: list[str]) -> pa.Array:
