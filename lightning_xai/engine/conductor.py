@@ -73,7 +73,8 @@ class Conductor:
         self._unverified: tuple[int, bool] | None = None  # the pass's epoch, and whether it is a closing one
         self._returned: list[dict[str, Any]] = []
         self._recordings: list[Recording] = []
-        self._faults: dict[str, Fault] = {}  # of the last pass, by `<callback>/<stage>`
+        self._faults: dict[str, Fault] = {}
+        self._empty: dict[str, str] = {}  # why a stage of the last pass has no samples
         self._loaders: dict[str, tuple[Any, str]] = {}  # each stage's last loader, and our name for it
         self._spaces: dict[str, PixelSpace] = {}
         self._listening = ExitStack()
@@ -106,9 +107,8 @@ class Conductor:
             for key, fault in self._faults.items()
             if not fault.lasting
         }
-        found |= {
-            f"{one.name}/{stage}": why for stage, why in self.publisher.lost.items() for one in self.due
-        }
+        without_results = self._empty | self.publisher.lost
+        found |= {f"{one.name}/{stage}": why for stage, why in without_results.items() for one in self.due}
         return {
             key: why for key, why in found.items() if key.partition("/")[0] not in self._policy.not_missed
         }
@@ -290,6 +290,11 @@ class Conductor:
         # Unjudged outputs of another width than the judged ones are features, and not scores.
         widths = {len(one.current.class_names) for one in filled if one.judged}
         kept = [one for one in filled if not widths or len(one.current.class_names) in widths]
+        self._empty = {
+            own.stage.name: f"{own.stage.name} gave no labelled predictions."
+            for own in recordings
+            if own not in kept and self._recorder.name not in own.status.faults
+        }
         for recording in recordings:
             if recording.refusal and not kept:
                 with self._guard_recorder([recording]):

@@ -14,12 +14,13 @@ from lightning_xai.records.measures import TESTABLE
 from lightning_xai.records.names import check_choice, check_count, matches, suggest
 from lightning_xai.records.results.tasks import METRICS
 from lightning_xai.records.run import Run, StoredPass
+from lightning_xai.records.samples import SmallSlices, check_same_samples
 from lightning_xai.records.significance import significant_changes
 from lightning_xai.records.verdicts import Verdict
 from lightning_xai.records.verification import Verification
 
 _LISTED = 3
-_LATER = "An unknown name ends training; if it comes later, set `after_epoch` or stage='test'."
+_LATER = "A name that looks mistyped ends training; if it comes later, set `after_epoch` or stage='test'."
 
 
 @dataclass(frozen=True)
@@ -202,6 +203,10 @@ def _judge(criterion: Criterion, facts: Facts, baselines: Sequence[Facts], blank
             raise ValueError(
                 f"its baseline has {name} of other samples. Give both the same `subset` and seed."
             )
+    for baseline, other in zip(baselines, before, strict=True) if criterion.alpha is None else ():
+        check_same_samples(_passes_behind(own.found, facts), _passes_behind(other, baseline))
+    skipped = _too_small(criterion, own.found, before) if "*" in metric else []
+    own.found = {name: found for name, found in own.found.items() if name not in skipped}
     broken = _broken(criterion, own.found, before)
     name = next(iter(broken), None) or min(
         own.found, key=lambda one: own.found[one].values[0] * (-1 if limits.max is not None else 1)
@@ -214,6 +219,7 @@ def _judge(criterion: Criterion, facts: Facts, baselines: Sequence[Facts], blank
     reason = "; ".join(reasons) or f"{name} is {found.values[0]:.6g}, within {limits}" + _scope(
         criterion, len(own.found)
     )
+    reason += f"; skipped as too small to tell: {', '.join(skipped)}" * bool(skipped)
     verified = f"; {own_check.clause}" if (own_check := _verification(name, found)) else ""
     return replace(
         blank,
@@ -227,10 +233,38 @@ def _judge(criterion: Criterion, facts: Facts, baselines: Sequence[Facts], blank
     )
 
 
+def _passes_behind(found: dict[str, Found], facts: Facts) -> dict[str, StoredPass]:
+    """Return, by stage, the passes whose samples some scalars are about. For a user's scalar, that is all."""
+    ours = {own.stored.stage: own.stored for name, own in found.items() if own.stored and _rates(name)}
+    users = (own.observation for own in found.values() if own.stored is None)
+    return {stored.stage: stored for observation in users for stored in facts.passes(observation)} | ours
+
+
+def _rates(name: str) -> bool:
+    """Tell whether one of our scalars is about the predictions, and not about the pass itself."""
+    return name.split("/")[2:] not in (["seconds"], ["count"], ["verified"])
+
+
+def _too_small(criterion: Criterion, found: dict[str, Found], before: list[dict[str, Found]]) -> list[str]:
+    """Return the small slices that have no value, or that break a limit while their interval does not."""
+    skipped, slices, limits = [], SmallSlices(), criterion.limits
+    for name, own in found.items():
+        if own.stored is None or (interval := slices.interval(own.stored, name)) is None:
+            continue
+        (value,), (low, high) = own.values, interval
+        is_undefined = np.isnan([run[name].values[0] for run in (found, *before) if name in run]).any()
+        may_be_higher = limits.min is not None and value < limits.min <= high
+        may_be_lower = limits.max is not None and value > limits.max >= low
+        if is_undefined or ((may_be_higher or may_be_lower) and not limits.relative):
+            skipped.append(name)
+    if len(skipped) == len(found):
+        raise ValueError("every slice that it fits is too small to tell. Validate on more samples.")
+    return skipped
+
+
 def _verification(name: str, found: Found) -> Verification | None:
     """Return how a scalar's predictions compare with the module's metrics, if it depends on any."""
-    independent = name.split("/")[2:] in (["seconds"], ["count"], ["verified"])
-    return None if found.stored is None or independent else found.stored.verification
+    return found.stored.verification if found.stored and _rates(name) else None
 
 
 def _contradiction(found: dict[str, Found]) -> str:
