@@ -2,12 +2,13 @@
 
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
-from lightning_xai.callbacks.gate.names import is_promised
+from lightning_xai.callbacks.gate.names import is_promised, looks_mistyped
 from lightning_xai.callbacks.gate.verdicts import raise_if_broken, show_verdicts
 from lightning_xai.engine.compat import logged_step, without_minimums
 from lightning_xai.engine.faults import sparing_training
@@ -25,6 +26,7 @@ class GateEntry:
         gate: Has the `state` that counts its broken validations in a row, and takes the `verdict`.
         patience: After how many failed validations in a row to stop training, or None.
         has_value: Whether its scalar has had a value in this call.
+        has_warned: Whether we have said that it has had none so far.
     """
 
     gate: Any
@@ -32,6 +34,7 @@ class GateEntry:
     baselines: list[Facts]
     patience: int | None
     has_value: bool = False
+    has_warned: bool = False
 
 
 @dataclass
@@ -81,8 +84,17 @@ class GateSet:
             for one in self._begun(known)
             if not one.has_value and not is_promised(one.criterion.metric, self.trainer)
         ]
-        if any(verdict.unknown for verdict in self._verdicts(entries, known)):
-            self._stop()
+        for entry, verdict in zip(entries, self._verdicts(entries, known), strict=True):
+            metric = entry.criterion.metric
+            if not verdict.unknown:
+                continue
+            if on_first_rank(self.trainer, partial(looks_mistyped, metric, known.scalars, self.trainer)):
+                self._stop()
+            elif not entry.has_warned:  # the module may log it only in some epochs
+                entry.has_warned = True
+                rank_zero_warn(
+                    f"Nothing has logged {metric!r} yet. Its gate fails unless the last epoch does."
+                )
 
     def _stop(self) -> None:
         """End training in the usual way, so that the checkpoint is saved."""

@@ -1,6 +1,7 @@
 """Finding a mistyped name of one of our scalars before any training is spent."""
 
 import re
+from collections.abc import Iterable
 from difflib import get_close_matches
 
 from lightning.pytorch import Trainer
@@ -9,6 +10,8 @@ from lightning_xai.callbacks.gate.verdicts import UnknownMetric
 from lightning_xai.engine.observer import BaseObserver, observers_of
 from lightning_xai.records.names import matches, suggest
 from lightning_xai.records.run import TRAINING
+
+_TYPO_SIMILARITY = 0.85  # `val_los` is this close to `val_loss`, and `val_f1` is not to `val_f2`
 
 
 def _known_names(trainer: Trainer, stage: str) -> list[str]:
@@ -36,6 +39,11 @@ def is_ours(metric: str, trainer: Trainer) -> bool:
     """Tell whether a scalar's name begins with that of one of the Trainer's observers."""
     first, _, rest = metric.partition("/")
     return bool(rest) and first in {observer.name for observer in observers_of(trainer)}
+
+
+def looks_mistyped(metric: str, logged: Iterable[str], trainer: Trainer) -> bool:
+    """Tell whether a name that has no value yet is one of ours, or nearly one that the module has logged."""
+    return is_ours(metric, trainer) or bool(get_close_matches(metric, list(logged), cutoff=_TYPO_SIMILARITY))
 
 
 def is_promised(metric: str, trainer: Trainer) -> bool:
