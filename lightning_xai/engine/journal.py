@@ -224,7 +224,11 @@ class Journal(XAICallback):
                 for one in earlier_calls(folder, call.number)
                 if one.trained and one.weights[-1:] == [weights]
             )
-            call.run = next((one.run for one in same), new_name())
+            trained = next(same, None)
+            call.run = trained.run if trained else new_name()
+            # A job that was killed after its last epoch and is resumed has validated these very weights.
+            if trained and self._loaded and trained.last and trained.last.weights == weights:
+                call.last, call.stopped_by = trained.last, trained.stopped_by * (trained.status != "finished")
         facts = facts_of(folder, call)
         verdicts, finished = self.gate_set.judge(facts) if self.gate_set else ([], True)
         with sparing_training(trainer, f"The verdict could not be written to {folder}") as failure:
