@@ -1,9 +1,10 @@
 """What a dataset says of itself: the names of its classes, and how it normalises images."""
 
 import copy
+import inspect
 import random
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -49,7 +50,9 @@ def _classes(dataset: Any) -> list[str] | None:
 
 def loading_copy(dataset: Any, **further: Any) -> Any:
     """Return a copy to load from, so that the dataset's own generators and open files stay as they are."""
-    copied = copy.copy(dataset)
+    copied, kind = copy.copy(dataset), type(dataset)
+    if hasattr(kind, "__del__"):  # the end of the copy would close the files that it shares with the original
+        copied.__class__ = type(kind.__name__, (kind,), {"__del__": lambda self: None, "__slots__": ()})
     own = getattr(dataset, "__dict__", {})
     stateful = further | {
         key: part
@@ -63,6 +66,46 @@ def loading_copy(dataset: Any, **further: Any) -> Any:
     if type(dataset) is Subset:
         copied.dataset = loading_copy(dataset.dataset)
     return copied
+
+
+@contextmanager
+def state_restored(function: Any) -> Iterator[None]:
+    """Undo what calls of a user's function do to the generators, containers and counters that it holds."""
+    inner = getattr(function, "func", function)  # of a `partial`
+    cells = getattr(inner, "__closure__", None) or ()
+    held = [getattr(function, "keywords", None), *getattr(function, "args", ())]
+    held += [getattr(owner, "__dict__", None) for owner in (inner, getattr(inner, "__self__", None))]
+    with ExitStack() as undo:
+        if inspect.isroutine(inner):
+            with suppress(TypeError, ValueError):  # a built-in function, or a variable that is not yet set
+                variables = inspect.getclosurevars(inner)
+                held += [variables.nonlocals, variables.globals]
+                for cell in cells:
+                    undo.callback(setattr, cell, "cell_contents", cell.cell_contents)
+        for value in (*held, *(part for own in held if isinstance(own, dict) for part in own.values())):
+            _restore_later(value, undo)
+        yield
+
+
+def _restore_later(value: Any, undo: ExitStack) -> None:
+    if isinstance(value, random.Random):
+        undo.callback(value.setstate, value.getstate())
+    elif isinstance(value, np.random.RandomState | torch.Generator):
+        undo.callback(value.set_state, value.get_state())  # type: ignore[arg-type]
+    elif isinstance(value, np.random.Generator):
+        undo.callback(setattr, value.bit_generator, "state", value.bit_generator.state)
+    elif isinstance(value, list):
+        undo.callback(value.__setitem__, slice(None), value[:])
+    elif isinstance(value, dict):
+        undo.callback(_refill, value, dict(value))
+
+
+def _refill(values: dict[Any, Any], earlier: dict[Any, Any]) -> None:
+    for key in values.keys() - earlier.keys():
+        del values[key]
+    for key, value in earlier.items():
+        if key not in values or values[key] is not value:
+            values[key] = value
 
 
 def changes_batches(trainer: Trainer) -> bool:

@@ -10,7 +10,7 @@ import pyarrow as pa
 from torch import Tensor
 from torch.utils.data import BatchSampler, DistributedSampler, SequentialSampler
 
-from lightning_xai.engine.collation import reorders, rows_of
+from lightning_xai.engine.collation import collation_of, rows_of
 from lightning_xai.engine.compat import batch_sampler_of, sharded_sampler
 from lightning_xai.model.fingerprints import sample_hashes
 from lightning_xai.records.columns import scramble, to_numpy
@@ -105,12 +105,12 @@ class Order:
         # With the user's own ids, the places matter only to tell a sampler's padding from the real samples.
         if self._indices is None or (self._has_ids and not (positions >= self._size).any()):
             return None if self._apart is None else np.arange(size)
-        is_reordered = reorders(self._loader, self._indices)
-        if size == items and not is_reordered:
+        collation = collation_of(self._loader, self._indices)
+        if size == items and not (collation.sorts or collation.refills):
             return None
         indices = self._indices[positions % len(self._indices)].tolist()
-        places = rows_of(self._loader, indices, size, is_reordered)
-        if places is None and is_reordered and not self._has_ids:
+        places = rows_of(self._loader, indices, size, collation.sorts)
+        if places is None and collation.sorts and not self._has_ids:
             raise _unknown_rows("reorders")
         if places is not None and len(places) < size == items and not self._has_ids:
             raise ValueError(

@@ -91,11 +91,11 @@ def test_a_drop_that_depends_on_the_batch_is_found_from_the_rows(outliers):
 
 @pytest.mark.parametrize("outlier", [2, 13, 25])
 def test_such_a_drop_needs_ids_where_the_dataset_cannot_be_loaded_again(outlier):
-    class WithOpenFiles(list):
-        def __del__(self):
-            pass
+    class ReadOnce(list):
+        def __copy__(self):
+            return ReadOnce()
 
-    data, module = WithOpenFiles(samples()), Tolerant()
+    data, module = ReadOnce(samples()), Tolerant()
     data[outlier]["x"] = X[outlier] * 1e4
     loader = DataLoader(data, 6, collate_fn=without_outliers)
     with pytest.raises(ValueError, match=r"`collate_fn` drops samples.*cannot tell which.*Recorder\(ids="):

@@ -1,5 +1,7 @@
 """A `collate_fn` that sorts or refills its batch, and a step that skips one, leave each sample its own id."""
 
+import gc
+
 import lightning as L
 import pytest
 import torch
@@ -7,7 +9,7 @@ import torch.nn.functional as F
 from kit import trainer
 from torch import nn
 from torch.nn.utils.rnn import pack_sequence, pad_packed_sequence, pad_sequence
-from torch.utils.data import DataLoader, TensorDataset, default_collate
+from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
 import lightning_xai as xai
 
@@ -129,3 +131,62 @@ def test_scores_that_are_kept_of_a_sorted_batch_meet_their_own_labels(restores):
 
     found = losses_by_id(Keeping(None), DataLoader(TensorDataset(SUMS, LABELS), 8))
     assert found == pytest.approx(dict(enumerate(LOSSES.tolist())), abs=1e-5)
+
+
+def test_samples_that_keep_their_own_tensors_are_found_after_a_sort():
+    class OfTuples(Summing):
+        def validation_step(self, batch):
+            super().validation_step((batch[0], torch.stack(batch[1])))
+
+    def collate(samples):
+        return tuple(zip(*sorted(samples, key=lambda sample: len(sample[0])), strict=True))
+
+    module = OfTuples(lambda series: torch.stack([own.sum(0) for own in series]))
+    found = losses_by_id(module, DataLoader(list(zip(SERIES, LABELS, strict=True)), 8, collate_fn=collate))
+    assert found == pytest.approx(dict(enumerate(LOSSES.tolist())), abs=1e-5)
+
+
+def test_loading_again_changes_neither_the_dataset_nor_the_collate_function():
+    class Rows(Dataset):
+        def __init__(self):
+            self.rows, self.closed = [series.tolist() for series in SERIES], []
+
+        def __len__(self):
+            return len(self.rows)
+
+        def __getitem__(self, index):
+            return self.rows[index], LABELS[index]
+
+        def __del__(self):
+            self.closed.append(True)
+
+    class Collator:
+        def __init__(self):
+            self.generator, self.sizes, self.calls = torch.Generator().manual_seed(0), [], 0
+
+        def __call__(self, samples):
+            self.calls += 1
+            self.sizes.append(float(torch.rand((), generator=self.generator)))
+            samples.sort(key=lambda sample: -len(sample[0]))
+            for rows, _ in samples:
+                rows += [[0.0] * 3] * (len(samples[0][0]) - len(rows))
+            return torch.tensor([rows for rows, _ in samples]), torch.stack([label for _, label in samples])
+
+    def state_after(run):
+        data = DataLoader(Rows(), 8, collate_fn=Collator())
+        run(data)
+        gc.collect()
+        return data.dataset.rows, data.dataset.closed[:], data.collate_fn.sizes, data.collate_fn.calls
+
+    module = Summing(lambda inputs: inputs.sum(1))
+    assert state_after(lambda data: losses_by_id(module, data)) == state_after(list)
+
+
+def test_a_last_batch_that_the_step_skips_for_its_length_is_left_out():
+    class WholeBatches(Summing):
+        def validation_step(self, batch):
+            if len(batch[0]) == 8:
+                super().validation_step(batch)
+
+    found = losses_by_id(WholeBatches(lambda inputs: inputs), DataLoader(TensorDataset(SUMS, LABELS), 8))
+    assert found == pytest.approx(dict(enumerate(LOSSES[:40].tolist())), abs=1e-5)
