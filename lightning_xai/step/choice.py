@@ -192,7 +192,7 @@ def _is_the_latest(provenance: Provenance, own: Comparison, rivals: Group) -> bo
 
 
 def _is_not_rescaled_later(provenance: Provenance, own: Comparison, rivals: Group) -> bool:
-    return not any(other is not own and _undoes(provenance, other, own) for other in rivals)
+    return not any(other is not own and undoes(provenance, other, own) for other in rivals)
 
 
 def _unmoved(provenance: Provenance, value: Value) -> Value:
@@ -208,7 +208,7 @@ def _is_absolute(provenance: Provenance, own: Comparison) -> bool:
     return own.function == "l1_loss" or any(value.function in ("abs", "absolute") for value in after)
 
 
-def _undoes(provenance: Provenance, later: Comparison, earlier: Comparison) -> bool:
+def undoes(provenance: Provenance, later: Comparison, earlier: Comparison) -> bool:
     """Tell whether a step has unscaled both sides of a distance, or has summed them to counts."""
     if later.labels is None or earlier.labels is None:
         return False

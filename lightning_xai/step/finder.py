@@ -29,6 +29,7 @@ from lightning_xai.step.choice import (
     several,
     signature,
     strongest,
+    undoes,
 )
 from lightning_xai.step.comparisons import Comparison, Comparisons, Strength
 from lightning_xai.step.detections import find_detections
@@ -75,14 +76,16 @@ class Finder:
             step.known["task"] = self.task
 
     def _check_is_evaluated(self) -> None:
-        """Raise `SkippedBatch` if the step has branched on its batch, and then has evaluated nothing."""
+        """Raise `SkippedBatch` if the step has returned early, without evaluating its batch."""
         step, nodes = self.step, self.step.trace.nodes
         if step.returned or any(own.strength >= Strength.STORED for own in self._all):
             step.known["evaluates"] = True
             return
         tested = (node.operands[0] for node in nodes if node.function in ops.BRANCHES)
         is_unused = not step.options.has_forward and not any(node.is_module for node in nodes)
-        if (is_unused or "evaluates" in step.known) and any(own.fields and not own.learned for own in tested):
+        has_branched = any(own.fields and not own.learned for own in tested)
+        # Any two of these three signs settle it. A branch on the batch's length leaves no trace.
+        if is_unused + has_branched + ("evaluates" in step.known) > 1:
             raise SkippedBatch(step.size)
 
     def find(self) -> Found:
@@ -244,14 +247,26 @@ class Finder:
             if (names and names.isdisjoint(label_names(provenance, own)))
             or (is_merged(provenance, own) and not are_merged)
         }
+        # The step's error on scaled targets, where we record the one that it takes in real units.
+        scaled = [own for own in self._all if own.is_distance and undoes(provenance, group[0], own)]
+        orders = {own.order for own in scaled if own.metric is None}
+        found.update(own.metric.owner for own in scaled if own.metric)
         for name, value in trace.logged:
             if isinstance(value, Value) and value.learned and fields:
                 behind = set(value.ancestors(lambda own: own.is_module_output))
                 is_soft = self.task != "regression" and behind.isdisjoint(listing.behind)
                 is_binned = any(own.function in ("ceil", "floor") for own in behind & listing.errors)
-                if is_soft or is_binned or behind & foreign or fields.isdisjoint(value.fields):
+                is_scaled = any(own.node and own.node.order in orders for own in behind)
+                is_other = is_soft or is_binned or is_scaled or self._is_weighted(behind, group[0])
+                if is_other or behind & foreign or fields.isdisjoint(value.fields):
                     found.add(name)
         return frozenset(found)
+
+    def _is_weighted(self, behind: set[Value], own: Comparison) -> bool:
+        """Tell whether some values make a weighted mean of a comparison's errors, which ours is not."""
+        sums = {value.node.operands[0].key for value in behind if value.node and value.function == "sum"}
+        factors = (self.provenance.weights_in(value, own.result) for value in behind if own.result)
+        return any(own.key in sums and not self.provenance.is_mask(own) for own in filter(None, factors))
 
 
 def _assume_a_model(step: TracedStep) -> None:

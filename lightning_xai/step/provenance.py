@@ -187,11 +187,21 @@ class Provenance:
         )
         return flags[:-1].view(result.shape)
 
+    def weights_in(self, value: Value, result: Value) -> Value | None:
+        """Return the factor from the batch, other than the labels, by which a value weighs a result."""
+        if value.node is None or result.node is None or value.function not in ops.PRODUCTS:
+            return None
+        labels = {field for own in result.node.sources if not own.learned for field in own.fields}
+        factors = (own for own in value.node.sources if not own.learned and own.shape and own.fields)
+        return next((own for own in factors if own.fields.isdisjoint(labels)), None)
+
     def _onward(self, value: Value, reached: dict[Value, bool]) -> Link | None:
         """Return the link of a value to those of its operands that stem from a comparison's result."""
         assert value.node is not None
         sources = [source for source in value.node.sources if source in reached]
         link = self.link(value)
+        if len(sources) == 1 and (weights := self.weights_in(value, next(iter(reached)))):
+            return Link(Kind.MASK, sources, (weights, True))  # an error with a weight of 0 does not count
         if link and link.kind is not Kind.DECISION and link.sources and set(link.sources) <= set(sources):
             return link
         if link and sources and value.node.function in ops.JOINS:
@@ -272,7 +282,7 @@ class Provenance:
             data = [leaf for leaf in node.leaves if leaf is not flags]
             keeps = node.function == "where" and data[0] is source
         elif node.function in ops.PRODUCTS:
-            flags = next((own for own in operands if own is not source and self._is_mask(own)), None)
+            flags = next((own for own in operands if own is not source and self.is_mask(own)), None)
         if flags is None or flags.learned or not flags.fields:
             return Link(Kind.CHANGE, [source])
         return Link(Kind.MASK, [source], (flags, keeps))
@@ -283,7 +293,8 @@ class Provenance:
             value = value.node.operands[0]
         return value.boolean
 
-    def _is_mask(self, value: Value) -> bool:
+    def is_mask(self, value: Value) -> bool:
+        """Tell whether a factor only keeps or removes elements."""
         if value.learned or self.is_flags(value):
             return not value.learned
         content = self.step.content(value)

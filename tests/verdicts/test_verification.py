@@ -387,3 +387,25 @@ def test_an_auroc_from_scikit_learn_in_the_step_is_no_reason_to_refuse():
     assert not verified(Echo(binary_loss, step), LOGIT, FLAGS).is_contradicted
     true = float(((LOGIT[:, 0] > 0) == FLAGS).float().mean())
     assert xai.load_run(".").last().scalars["recorder/val/accuracy"] == pytest.approx(true)
+
+
+@pytest.mark.parametrize(("weighs", "status"), [(False, "confirmed"), (True, "nothing_to_compare")])
+def test_an_error_with_a_weight_of_zero_is_left_out(weighs, status):
+    class Weighted(Echo):
+        def validation_step(self, batch):
+            errors, weights = (self(batch[0]) - batch[1]).abs(), batch[2]
+            mean = (errors * weights).sum() / weights.sum() if weighs else errors * (weights / weights.mean())
+            self.log("val_mae", mean.mean())
+
+    weights = (VALUES.roll(1, 0) + 0.5).clamp_min(0)
+    assert verified(Weighted(None), GUESSES, VALUES, weights if weighs else weights.sign()).status == status
+    true = (GUESSES - VALUES)[weights > 0].abs().mean()
+    assert xai.load_run(".").last().scalars["recorder/val/mae"] == pytest.approx(float(true))
+
+
+def test_the_scaled_error_of_a_step_that_also_takes_the_real_one_does_not_contradict():
+    def step(module, outputs, labels):
+        module.log("val_mae", F.l1_loss(outputs, labels))
+        module.log("val_mae_usd", F.l1_loss(30 * outputs + 200, 30 * labels + 200))
+
+    assert verified(Echo(F.mse_loss, step), GUESSES, VALUES).clause == "confirmed by val_mae_usd"

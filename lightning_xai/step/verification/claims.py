@@ -32,7 +32,8 @@ _REAL_UNITS = re.compile(r"\b(real|orig|original|denorm\w*|unnorm\w*|unscaled|re
 _QUALIFIERS = re.compile(
     r"\b(best|max|min|worst|std|gap|diff|train|training|class|cls|classwise|group|subgroup|ema|swa|teacher|aux"
     r"|adv|robust|knn|soft|baseline|naive|random|log|relative|rel|normali[sz]ed|norm|scaled|tuned|optimal"
-    r"|opt|boundary|surface|small|medium|large|per|75|percentage)\b"
+    r"|opt|boundary|surface|small|medium|large|per|75|percentage"
+    r"|(mae|r?mse|mape) (at |h |step |horizon )?\d+)\b"
 )
 
 
