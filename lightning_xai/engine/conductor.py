@@ -108,7 +108,7 @@ class Conductor:
             if not fault.lasting
         }
         without_results = self._empty | self.publisher.lost
-        found |= {f"{one.name}/{stage}": why for stage, why in without_results.items() for one in self.due}
+        found |= {f"{due.name}/{stage}": why for stage, why in without_results.items() for due in self.due}
         return {
             key: why for key, why in found.items() if key.partition("/")[0] not in self._policy.not_missed
         }

@@ -227,8 +227,9 @@ class Journal(XAICallback):
             trained = next(same, None)
             call.run = trained.run if trained else new_name()
             # A job that was killed after its last epoch and is resumed has validated these very weights.
-            if trained and self._loaded and trained.last and trained.last.weights == weights:
-                call.last, call.stopped_by = trained.last, trained.stopped_by * (trained.status != "finished")
+            is_requeued = self._loaded and trained is not None and trained.status != "finished"
+            if is_requeued and trained and trained.last and trained.last.weights == weights:
+                call.last, call.stopped_by = trained.last, trained.stopped_by
         facts = facts_of(folder, call)
         verdicts, finished = self.gate_set.judge(facts) if self.gate_set else ([], True)
         with sparing_training(trainer, f"The verdict could not be written to {folder}") as failure:

@@ -205,7 +205,8 @@ def _judge(criterion: Criterion, facts: Facts, baselines: Sequence[Facts], blank
             )
     for baseline, other in zip(baselines, before, strict=True) if criterion.alpha is None else ():
         check_same_samples(_passes_behind(own.found, facts), _passes_behind(other, baseline))
-    skipped = _too_small(criterion, own.found, before) if "*" in metric else []
+    is_over_slices = "*" in "".join(metric.split("/")[2:3])  # a slice that the gate names is never skipped
+    skipped = _too_small(criterion, own.found, before) if is_over_slices else []
     own.found = {name: found for name, found in own.found.items() if name not in skipped}
     broken = _broken(criterion, own.found, before)
     name = next(iter(broken), None) or min(

@@ -114,3 +114,16 @@ def test_a_subset_is_whole_where_most_labels_are_ignored():
     pixels, labels = images(400)
     data = DataLoader(TensorDataset(pixels, labels.where(torch.arange(400) % 5 == 0, -100)), 32)
     assert evaluate(network(), data, xai.FGSM(0.01, subset=40)).scalars["fgsm/val/subset"] == 40
+
+
+def test_the_longer_rounds_find_a_narrow_weakness_inside_the_budget():
+    """Every sample is within reach of the wrong region. The first ascents find 12%, and one round 60%."""
+    inputs = 0.5 + 0.16 * (torch.rand(40, 16, generator=torch.Generator().manual_seed(0)) - 0.5)
+
+    def model(values):
+        margin = (values - 0.5).abs().mean(1) - 0.02
+        return torch.stack([margin, 0 * margin], 1)
+
+    found = strong_attack(model, inputs, [0] * 40, 0.1, audit_queries=None)
+    assert found.accuracy[0] <= 0.25
+    assert torch.equal(model(found.adversarial()[0]).argmax(1) == 0, found.correct[0])

@@ -114,6 +114,15 @@ def test_a_small_slice_counts_with_the_better_end_of_its_interval(size, wrong, o
     )
 
 
+def test_a_small_slice_that_a_gate_names_is_not_skipped():
+    pixels, labels = images()
+    data = DataLoader(StackDataset(image=pixels, label=labels, site=["rare"] * 3 + ["usual"] * 37), 16)
+    nn.init.zeros_((net := network())[-1].weight)  # it always predicts one class, so one of three is right
+    gate = xai.Gate("slices/val*/site=rare/accuracy", min=0.5)
+    with pytest.raises(xai.GateFailed, match=r"site=rare/accuracy is 0\.333333"):
+        validated(gate, data, xai.SliceMetrics(["site"]), module=Module(net))
+
+
 def test_a_small_slice_whose_metric_is_undefined_is_skipped_and_named():
     class Regressor(Module):
         def loss(self, batch):

@@ -147,3 +147,14 @@ def test_intervals_cover_with_few_groups(groups, correlation, accuracy):
         _, low, high = rate(random.random(len(codes)) < chances[codes], codes)
         covered.append(low <= accuracy <= high)
     assert 0.93 <= np.mean(covered) <= 0.99
+
+
+def test_a_gate_on_both_a_drop_and_a_rise_tests_each_at_half_of_alpha():
+    before = np.arange(3000) % 300 < 255
+    after = before & (np.arange(3000) >= 5)  # five samples that all turn wrong have a chance of 1 in 32
+    judged(before, "baseline")
+    limits = {"baseline": "baseline", "max_drop": 0, "alpha": 0.05}
+    with pytest.raises(xai.GateFailed, match=r"p = 0\.031"):
+        judged(after, "run", xai.Gate(ACCURACY, **limits))
+    judged(after, "run", gate := xai.Gate(ACCURACY, max_rise=0, **limits))
+    assert gate.verdict.passed

@@ -409,3 +409,10 @@ def test_the_scaled_error_of_a_step_that_also_takes_the_real_one_does_not_contra
         module.log("val_mae_usd", F.l1_loss(30 * outputs + 200, 30 * labels + 200))
 
     assert verified(Echo(F.mse_loss, step), GUESSES, VALUES).clause == "confirmed by val_mae_usd"
+
+
+def test_a_label_that_is_left_out_at_the_end_of_the_epoch_needs_ignore_index():
+    end = at_the_end("val_acc", lambda logits, labels: (logits.argmax(1) == labels)[labels > 0].mean())
+    found = verified(Echo(F.cross_entropy, end=end), LOGITS, CLASSES)
+    assert found.is_contradicted and "ignore_index=" in found.explanation("classification")
+    assert verified(Echo(F.cross_entropy, end=end), LOGITS, CLASSES, ignore_index=0).status == "confirmed"
