@@ -43,7 +43,7 @@ def images_and_mask(node: Node, size: int) -> tuple[int | str, int | str | None]
     arguments = arguments_of(node, node.leaves)
     shapes = {key: own.shape for key, own in arguments.items() if isinstance(own, Value)}
     images = next(
-        key for key, own in arguments.items() if any(len(one.shape) > 2 for one in values_in(own)[:1])
+        key for key, own in arguments.items() if any(len(value.shape) > 2 for value in values_in(own)[:1])
     )
     fitting = (
         key for key, shape in shapes.items() if images in shapes and shape == (size, *shapes[images][2:])
@@ -113,12 +113,14 @@ def route_of(
         made = made.operands[0].node
     if listed and made and made.function in ("unbind", "getitem") and len(made.operands[0].shape) == 4:
         first = made.operands[0]
-    start = max(first.fields, key=lambda one: one.count)
-    fields = [max(one.fields, key=lambda field: field.count) for one in values_in(arguments[images])]
+    start = max(first.fields, key=lambda field: field.count)
+    fields = [max(value.fields, key=lambda field: field.count) for value in values_in(arguments[images])]
     apart = listed and len(start.shape) == 3
-    tensors = [one for one in arguments.values() if isinstance(one, Value)]
+    tensors = [value for value in arguments.values() if isinstance(value, Value)]
     extras = [
-        one for one in step.trace.fields if one is not start and any(one in value.fields for value in tensors)
+        field
+        for field in step.trace.fields
+        if field is not start and any(field in value.fields for value in tensors)
     ]
     paths = {
         key: Path(first if key == images else own, [start, *extras], step.root)

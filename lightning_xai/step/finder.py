@@ -248,7 +248,8 @@ class Finder:
             or (is_merged(provenance, own) and not are_merged)
         }
         # The step's error on scaled targets, where we record the one that it takes in real units.
-        scaled = [own for own in self._all if own.is_distance and undoes(provenance, group[0], own)]
+        others = (own for own in self._all if own.is_distance and own not in group)
+        scaled = [own for own in others if undoes(provenance, group[0], own)]
         orders = {own.order for own in scaled if own.metric is None}
         found.update(own.metric.owner for own in scaled if own.metric)
         for name, value in trace.logged:

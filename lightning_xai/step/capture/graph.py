@@ -247,7 +247,7 @@ def derived(trace: Trace, function: Callable[..., Tensor], before: Node, *operan
     template = Template.of(((None,) * len(operands), {}), leaves)
     assert template is not None
     node = Node(function.__name__, function, template, list(operands), before.order - 0.5, before.autocast)
-    result = function(*(one.tensor if isinstance(one, Value) else one for one in operands))
+    result = function(*(own.tensor if isinstance(own, Value) else own for own in operands))
     node.outputs = [Value(tuple(result.shape), True, result.device, lambda: None, 0, result, node)]
     trace.connect(node)
     trace.added.append(node)
